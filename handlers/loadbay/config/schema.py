@@ -27,6 +27,7 @@ from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.config.urls import is_url, url_under
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+MOST_REPLICAS = 256
 
 
 def _lower_case(value: Any) -> Any:
@@ -125,7 +126,7 @@ TASK_KEYS: dict[str, tuple[TaskName, ...]] = {
         ["max_new_tokens", "cache_tokens", "echo", "checkpoint", "ds_config"], ("text-generation",)
     ),
     **dict.fromkeys(["pooling", "normalize"], ("text-embedding",)),
-    **dict.fromkeys(["handler", "model_file"], ("handler",)),
+    **dict.fromkeys(["handler", "model_file", "install_requirements"], ("handler",)),
 }
 FILE_KEYS = ("path", "labels", "tokenizer", "warmup", "checkpoint", "ds_config")
 """Those whose value, where it is text, names a file or a folder."""
@@ -217,6 +218,7 @@ class ModelSpec(Section):
     timeout: Annotated[float, Field(gt=0, le=86_400)] | None = None
     max_queue: PositiveInt | None = None
     isolate: bool | None = None
+    replicas: Annotated[int, Field(gt=0, le=MOST_REPLICAS)] | None = None
     sha256: Annotated[str, BeforeValidator(_digest)] | None = None
     device: Device | None = None
     warmup: Warmup | None = None
@@ -224,6 +226,7 @@ class ModelSpec(Section):
     optimize: bool = False
     dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, AnyCase] = None
     trust_remote_code: bool = False
+    install_requirements: bool | None = None
     options: dict[Any, Any] = {}
 
     labels: FileName | list[str] | None = None

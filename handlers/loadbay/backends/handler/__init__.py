@@ -47,9 +47,9 @@ class Handler(Backend):
 
     def estimate(self, spec: ModelSpec) -> Estimate:
         """A handler is taken to read all its files into memory."""
-        from loadbay.backends.handler.folder import unpacked_size
+        from loadbay.backends.handler.folder import describe_entry
 
-        return Estimate(unpacked_size(spec))
+        return Estimate(describe_entry(spec).size)
 
     def load(self, spec: ModelSpec, device: torch.device) -> Any:
         from loadbay.backends.handler.service import HandlerService

@@ -4,7 +4,6 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,31 +51,52 @@ def fill_folder(spec: ModelSpec, folder: Path, *, weights: bool = True) -> set[P
 
 
 class Described(NamedTuple):
+    """What an archive says of itself. The check reports one that cannot be read."""
+
     name: str
+    version: str = "1.0"
     timeout: int = 0
+    """Its own `responseTimeout`."""
+    workers: int = 0
+    """Its own `minWorkers`."""
+    size: int = 0
+    """Of its files, unpacked."""
 
 
 def describe_archive(path: Path) -> Described:
-    """The name under which TorchServe serves it, and its own `responseTimeout`. The check reports faults."""
-    with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch, suppress(LoadError):
-        if (folder := path if path.is_dir() else Path(scratch)) != path:
-            Unpacker(path, folder, is_inner=True).unpack_small_files()
-        if name := (described := model_section(read_manifest_file(folder))).get("modelName"):
-            return Described(name, max(0, read_settings(folder, described).frontend("responseTimeout", 0)))
-    return Described(path.name.partition(".")[0])
+    try:
+        return _describe_folder(path) if path.is_dir() else _describe_packed(path)
+    except (LoadError, OSError):
+        return Described(path.name.partition(".")[0])
 
 
-def unpacked_size(spec: ModelSpec) -> int:
-    if not spec.file:
-        return 0
-    return _size_inside(spec.file) if is_packed(spec) else _size(spec.file)
+def describe_entry(spec: ModelSpec) -> Described:
+    """With its `options` applied. Loose files count as an archive of version 1.0."""
+    if spec.file and (is_packed(spec) or is_archive(spec.file)):
+        described = describe_archive(spec.file)
+    else:
+        described = Described(spec.name, size=_size(spec.file) if spec.file else 0)
+    workers = spec.options.get("minWorkers")
+    return described._replace(workers=workers) if type(workers) is int else described
 
 
 @until_changed
-def _size_inside(archive: Path) -> int:
+def _describe_packed(archive: Path) -> Described:
     with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
         Unpacker(archive, Path(scratch), is_inner=True).unpack_small_files()
-        return _size(Path(scratch))
+        return _describe_folder(Path(scratch), archive.name)
+
+
+def _describe_folder(folder: Path, file_name: str = "") -> Described:
+    described = model_section(read_manifest_file(folder))
+    settings = read_settings(folder, described)
+    return Described(
+        described.get("modelName") or (file_name or folder.name).partition(".")[0],
+        described.get("modelVersion", "1.0"),
+        max(0, settings.frontend("responseTimeout", 0)),
+        settings.frontend("minWorkers", 0),
+        _size(folder),
+    )
 
 
 def _size(path: Path) -> int:
