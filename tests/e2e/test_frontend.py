@@ -19,7 +19,8 @@ from typer.testing import CliRunner
 from loadbay.cli import app
 from loadbay.cli.archiver import pack
 from loadbay.config import read_config
-from loadbay.serving.server_settings import derive_timeouts, parse_properties
+from loadbay.host.properties import parse_properties
+from loadbay.serving.server_settings import derive_timeouts
 from tests.archives import Archive, entry_of, eventually
 from tests.grpc_client import GrpcClient, floats, infer, read_bytes, texts, tritons_stub
 from tests.torchserve import serve

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 from loadbay.config.document import Document
+from loadbay.host.properties import parse_properties
 from loadbay.scheduling.timeouts import Timeouts
-from loadbay.serving.server_settings import derive_timeouts, parse_properties
+from loadbay.serving.server_settings import derive_timeouts
 
 SNAPSHOT = r"""
 # default_response_timeout=1\

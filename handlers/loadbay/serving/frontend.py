@@ -16,8 +16,7 @@ import psutil
 from ts.model_server import TS_NAMESPACE
 from ts.service import Service
 
-from loadbay.host.properties import server_number
-from loadbay.serving.server_settings import parse_properties
+from loadbay.host.properties import parse_properties, server_number
 
 T = TypeVar("T")
 
