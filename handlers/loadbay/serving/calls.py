@@ -27,21 +27,33 @@ Transport = Literal["http", "grpc", "sequence", "oip"]
 `sequence` is `StreamPredictions2`, and `oip` is the Open Inference Protocol's `ModelInfer`."""
 
 
+class Names(NamedTuple):
+    """The models that a request names outside its URL, the strongest first. Each may be empty."""
+
+    header: str
+    field: str
+    attribute: str
+    """SageMaker's."""
+
+
 class Call(NamedTuple):
     """A request, and where it asks to go."""
 
     request: Request
     route: str
     """What follows BASE in the URL."""
-    model: str | None
-    """The model named outside the URL."""
+    names: Names
     transport: Transport
     wants_explanation: bool
     sent: tuple[Mapping[str, Any], Mapping[str, Any], str]
     """The frontend's row, its properties and its request id."""
 
+    @property
+    def model(self) -> str | None:
+        return next(filter(None, self.names), None)
+
     def as_row(self, url_path: str) -> Row:
-        """What an existing handler got in a worker of its own. `url_path` follows its name in the URL."""
+        """What an existing handler got in a worker of its own. `url_path` follows its version in the URL."""
         row, properties, request_id = self.sent
         headers = {name: value for name, value in properties.items() if isinstance(value, str)}
         if "url_path" in headers:
@@ -49,14 +61,19 @@ class Call(NamedTuple):
         fields = {
             name: (_field(row, properties, name), _field_type(properties, name)) for name in last_of_each(row)
         }
-        if self.model and not self.route and not self.request.headers.get("X-Model"):
-            fields.pop("model", None)
         return Row(fields, headers, request_id, decodes=_DECODES, body=self.request.body)
 
     def with_body(self, data: Any) -> "Call":
         """For `as_row`: as if this JSON had been sent."""
         row, properties, request_id = self.sent
         return self._replace(sent=({**row, "body": data}, properties, request_id)) if "body" in row else self
+
+    def without_model_field(self) -> "Call":
+        """For `as_row`."""
+        row, properties, request_id = self.sent
+        return self._replace(
+            sent=({name: row[name] for name in row if name != "model"}, properties, request_id)
+        )
 
     @property
     def form_encoded(self) -> bool:
@@ -82,7 +99,7 @@ def read_call(row: Mapping[str, Any], properties: Mapping[str, Any], request_id:
     described = properties.get("describe") == "True" and not row
     route = "_status" if described else str(properties.get("url_path", "")).strip("/")
     explains, sent = properties.get("explain") == "True", (row, properties, request_id)
-    return Call(request, route, _named_model(headers, row, properties), transport, explains, sent)
+    return Call(request, route, _names(headers, row, properties), transport, explains, sent)
 
 
 def _transport(headers: Headers, properties: Mapping[str, Any]) -> Transport:
@@ -126,10 +143,10 @@ def _field(row: Mapping[str, Any], properties: Mapping[str, Any], name: str) -> 
     return (value if is_text else json.dumps(value)).encode()
 
 
-def _named_model(headers: Headers, row: Mapping[str, Any], properties: Mapping[str, Any]) -> str | None:
-    if named := headers.get("X-Model", "").strip():
-        return str(named)
-    if "model" in row and (named := _field(row, properties, "model").decode(errors="replace").strip()):
-        return named
-    attributes = headers.get("X-Amzn-SageMaker-Custom-Attributes")
-    return found[1] if attributes and (found := _SAGEMAKER_MODEL.search(attributes)) else None
+def _names(headers: Headers, row: Mapping[str, Any], properties: Mapping[str, Any]) -> Names:
+    attribute = _SAGEMAKER_MODEL.search(headers.get("X-Amzn-SageMaker-Custom-Attributes", ""))
+    return Names(
+        headers.get("X-Model", "").strip(),
+        _field(row, properties, "model").decode(errors="replace").strip(),
+        attribute[1] if attribute else "",
+    )

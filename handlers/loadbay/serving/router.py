@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from loadbay.answer import Answer
+from loadbay.answer import Answer, error_answer
 from loadbay.failures import listed
 from loadbay.model import BadRequest
 from loadbay.scheduling.job import Job
+from loadbay.serving.archive_versions import is_handler, members, releases
 from loadbay.serving.calls import FORM_ADVICE, Call
-from loadbay.serving.envelopes import Envelope, find_envelope
+from loadbay.serving.envelopes import Envelope, Tensors, find_envelope
 from loadbay.serving.openai.errors import openai_error
 from loadbay.serving.openai.routes import OpenAI
 from loadbay.serving.pending import Gathered, Pending, Routed
@@ -19,6 +20,7 @@ from loadbay.serving.responses import (
     load_failure,
     no_route,
     not_found,
+    still_loading,
 )
 from loadbay.serving.worker import Worker
 from loadbay.status.activity import live_report
@@ -50,40 +52,95 @@ class Router:
         if not self._models:
             return NO_MODEL, self._no_models()
         try:
-            may_be_enveloped = self._envelope or call.transport == "oip"
-            return self._predict(
-                call, find_envelope(call, self._envelope, self._version) if may_be_enveloped else None
-            )
+            return self._predict(*self._choose(call))
         except BadRequest as error:
             return NO_MODEL, bad_request(str(error))
         except RecursionError:
             return NO_MODEL, bad_request("The envelope's JSON is nested too deeply.")
 
-    def _predict(self, call: Call, envelope: Envelope | None) -> Routed:
-        name = call.route or call.model or (envelope.model if envelope else None) or self._default_model()
-        if not name:
+    def _choose(self, call: Call) -> tuple[str | None, Call, Envelope | None]:
+        """The model's name, the call without a part of its body that made the choice, and its envelope."""
+        outside = call.route or call.names.header
+        otherwise = outside or call.names.attribute or self._default_model()
+        is_for_handler = self._is_for_handler(otherwise)
+        if outside:
+            return outside, call, None if is_for_handler else self._open_envelope(call)
+        try:
+            envelope = self._open_envelope(call)
+        except (BadRequest, RecursionError):
+            if not is_for_handler:
+                raise
+            envelope = None  # The handler has TorchServe's own envelope around it, which is the judge.
+        if named := call.names.field:
+            if is_for_handler and (named == otherwise or named not in self._models):
+                return otherwise, call, envelope
+            return named, call.without_model_field(), envelope
+        if envelope and envelope.model and not call.names.attribute:
+            # A client of several models names each, and a handler would take that input for one more tensor.
+            is_choice = envelope.model != otherwise or (
+                isinstance(envelope, Tensors) and len(self._models) > 1
+            )
+            if not is_for_handler or (is_choice and envelope.model in self._models):
+                return envelope.model, call.with_body(envelope.rest), envelope
+        return otherwise, call, envelope
+
+    def _is_for_handler(self, route: str | None) -> bool:
+        name = (route or "").partition("/")[0]
+        return name in self._models and all(
+            is_handler(self._models[one]) for one in members(name, self._models)
+        )
+
+    def _open_envelope(self, call: Call) -> Envelope | None:
+        may_be_enveloped = self._envelope or call.transport == "oip"
+        return find_envelope(call, self._envelope, self._version) if may_be_enveloped else None
+
+    def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
+        if not route:
             return NO_MODEL, bad_request(
                 f"Name a model in the URL or an X-Model header: {listed(self._models, 100)}."
             )
-        first, _, url_path = name.partition("/")
-        if first not in self._models:
-            return NO_MODEL, not_found(name, self._models)
-        member = self._worker.manager.member_for(first)
-        if (spec := self._models[member].spec) and spec.task == "handler":
-            if envelope and envelope.model:  # The handler has TorchServe's own envelope around it.
-                call = call.with_body(envelope.rest)
-            return member, Pending(Job(member, call.as_row(url_path)), partial(_describe_error, call))
-        if name != first:
-            return NO_MODEL, not_found(name, self._models)
-        name = member
+        if route.partition("/")[0] not in self._models:
+            return NO_MODEL, not_found(route, self._models)
+        if "/" in route:
+            return self._predict_with_version(route, call)
+        name = self._worker.manager.member_for(route)
+        if is_handler(slot := self._models[name]):
+            return _to_handler(name, call, "")
         if call.wants_explanation:
             return name, bad_request(f"{name} gives no explanations. Ask /predictions for its prediction.")
         if call.body_was_dropped:  # No model may answer as if no body had been sent.
             return name, bad_request(FORM_ADVICE)
         if envelope:
-            jobs = [Job(name, request) for request in envelope.requests(spec)]
+            jobs = [Job(name, request) for request in envelope.requests(slot.spec)]
             return name, Gathered(jobs, partial(_describe_error, call), envelope.close)
         return name, Pending(Job(name, call.request), partial(_describe_error, call))
+
+    def _predict_with_version(self, route: str, call: Call) -> Routed:
+        """As under TorchServe, an existing archive's name is followed by its version and then a path."""
+        name, _, rest = route.partition("/")
+        version, _, url_path = rest.partition("/")
+        drawn = self._worker.manager.member_for(name)
+        behind = dict.fromkeys([drawn, *members(name, self._models)])
+        if not (own := [one for one in behind if is_handler(self._models[one])]):
+            return NO_MODEL, not_found(route, self._models)
+        served, unread = set(), []
+        for entry, release in releases(own, self._models):
+            if not release:
+                unread.append(entry)
+            elif release.version == version:
+                return _to_handler(entry, call, url_path)
+            else:
+                served.add(release.version)
+        if not unread:
+            message = (
+                f"`{name}` has no version `{version[:200]}`. Its versions are: {listed(sorted(served))}."
+            )
+            return NO_MODEL, error_answer(404, "ModelNotFound", message)
+        # Only a load can tell the version of an archive that is damaged, or is not downloaded yet.
+        if self._models[unread[0]].state == "failed":
+            return _to_handler(unread[0], call, url_path)
+        self._worker.manager.load([one for one in unread if self._models[one].state == "idle"])
+        return unread[0], still_loading(unread)
 
     def _no_models(self) -> Answer:
         return load_failure(self._worker.status.own_report()["failures"])
@@ -95,6 +152,10 @@ class Router:
         budget = self._worker.config.settings.memory_budget
         page, headers = status_page(self._models, self._worker.status, self._worker.traffic, budget)
         return Answer(page, "text/html; charset=utf-8", headers=headers)
+
+
+def _to_handler(name: str, call: Call, url_path: str) -> Routed:
+    return name, Pending(Job(name, call.as_row(url_path)), partial(_describe_error, call))
 
 
 def _describe_error(call: Call, error: Exception, has_begun: bool) -> Answer:
