@@ -1,8 +1,9 @@
 """`loadbay init`: writes a commented config for some model files."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from loadbay.artifacts.formats import SERVABLE, Format, identify
 from loadbay.artifacts.hub import described_at, is_hub_name
 from loadbay.backends.handler.folder import describe_archive, is_archive
 from loadbay.backends.registry import implied_task
+from loadbay.cli.default_versions import default_version
 from loadbay.cli.display import exit_on_error, out
 from loadbay.cli.names import plain_name
 from loadbay.cli.programs import ToolError
@@ -67,6 +69,8 @@ class _Entry:
     """Its lines below `path`."""
     needs_task: bool = False
     warning: str = ""
+    version: str = ""
+    """Of an archive."""
 
 
 def init(
@@ -82,7 +86,7 @@ def init(
         formats = dict(map(_identified, files))
         if faults := [f"{path} is {found.value}." for path, found in formats.items() if found in _UNUSABLE]:
             raise ToolError("\n".join([*faults, "Nothing was written."]))
-        entries = [_entry(path, found) for path, found in formats.items()]
+        entries = _named_by_version([_entry(path, found) for path, found in formats.items()])
         text = _HEAD + "".join(_lines(entries))
         try:
             with config.open("w" if force else "x", encoding="utf-8") as file:
@@ -93,7 +97,7 @@ def init(
     out.print(f"Wrote {config}. {next_step} `loadbay serve .`")
     for entry in entries:
         if entry.warning:
-            out.print(f"{printable(str(entry.path))} {entry.warning}", style="yellow")
+            out.print(f"{printable(str(entry.path))} {printable(entry.warning)}", style="yellow")
 
 
 def _identified(file: Path) -> tuple[Path, Format]:
@@ -116,7 +120,8 @@ def _as_configured(file: Path) -> Path:
 def _entry(path: Path, found: Format) -> _Entry:
     if is_archive(path):
         archive = describe_archive(path)
-        return _Entry(path, archive.name, _TIMEOUT.format(archive.timeout) if archive.timeout else "")
+        keys = _TIMEOUT.format(archive.timeout) if archive.timeout else ""
+        return _Entry(path, archive.name, keys, version=archive.version)
     name = path.name if found is Format.FOLDER else path.stem
     if found in SERVABLE:
         return _Entry(path, name, _SERVABLE, needs_task=True)
@@ -127,6 +132,26 @@ def _entry(path: Path, found: Format) -> _Entry:
         return _Entry(path, name, _NEEDS_A_TASK, needs_task=True, warning=warning)
     warning = f"is {found.value}, so it needs a `class`."
     return _Entry(path, name, _NEEDS_A_CLASS.format(what=found.value), needs_task=True, warning=warning)
+
+
+def _named_by_version(entries: list[_Entry]) -> list[_Entry]:
+    """Of one archive's versions, the default keeps the plain name."""
+    archives: dict[str, dict[Path, str]] = defaultdict(dict)
+    for entry in entries:
+        if entry.version:
+            archives[entry.name][entry.path] = entry.version
+    named = {entry.path: entry for entry in entries}
+    for name, files in archives.items():
+        if len(set(files.values())) == 1:
+            continue
+        default, reason = default_version(name, files)
+        for path, version in files.items():
+            if version == default:
+                warning = f"answers as `{plain_name(name)}`. Its version, {version}, is {reason}."
+                named[path] = replace(named[path], warning=warning)
+            else:
+                named[path] = replace(named[path], name=f"{name}-{version}")
+    return list(named.values())
 
 
 def _lines(entries: list[_Entry]) -> Iterator[str]:

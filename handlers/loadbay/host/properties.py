@@ -16,11 +16,14 @@ _VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
 
 def default_properties() -> dict[str, str]:
     """Those of the file that `torchserve` reads when it is given none."""
+    return read_properties(Path(os.environ.get("TS_CONFIG_FILE", "config.properties")))
+
+
+def read_properties(file: Path) -> dict[str, str]:
     try:
-        text = Path(os.environ.get("TS_CONFIG_FILE", "config.properties")).read_text("latin-1")
+        return parse_properties(file.read_text("latin-1"))
     except OSError:
         return {}
-    return parse_properties(text)
 
 
 def parse_properties(text: str) -> dict[str, str]:

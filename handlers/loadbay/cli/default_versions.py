@@ -1,0 +1,50 @@
+"""Which version of an archive is the default, in the TorchServe deployment of this folder."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from loadbay.host.properties import default_properties, json_section, read_properties, server_text
+
+
+def default_version(name: str, files: Mapping[Path, str]) -> tuple[str, str]:
+    """The version and the reason for it. `files` gives the version in each archive of this model name."""
+    for version, reason in _stated(name, files):
+        if version in files.values():
+            return version, reason
+    return max(
+        files.values(), key=_in_number_order
+    ), "the highest, since no config.properties names a default"
+
+
+def _stated(name: str, files: Mapping[Path, str]) -> Iterator[tuple[str, str]]:
+    """The strongest first. A snapshot holds what `set-default` has changed."""
+    properties, source = default_properties(), os.environ.get("TS_CONFIG_FILE", "config.properties")
+    snapshots = Path(os.environ.get("LOG_LOCATION", "logs"), "config").glob("*.cfg")
+    if "TS_CONFIG_FILE" not in os.environ and (last := max(snapshots, default=None)):
+        for version in _marked(read_properties(last).get("model_snapshot"), "models", name):
+            yield version, f"the default in TorchServe's last snapshot, {last}"
+    for version in _marked(properties.get("model_snapshot"), "models", name):
+        yield version, f"the default in the `model_snapshot` of {source}"
+    by_file_name = {path.name: version for path, version in files.items()}
+    listed = [re.split("[=/]", one)[-1].strip() for one in server_text(properties, "load_models").split(",")]
+    loaded = [by_file_name[one] for one in listed if one in by_file_name]
+    for version in _marked(properties.get("models"), name):
+        reason = f"the `defaultVersion` in {source}"
+        if loaded and loaded[0] != version:
+            reason += f". TorchServe ignores that key, and began with {loaded[0]}, the first in `load_models`"
+        yield version, reason
+    for version in loaded:
+        yield version, f"the first in the `load_models` of {source}"
+
+
+def _marked(text: str | None, *keys: str) -> Iterator[str]:
+    for version, settings in (json_section(text, *keys) or {}).items():
+        if isinstance(settings, dict) and str(settings.get("defaultVersion")).lower() == "true":
+            yield version
+
+
+def _in_number_order(version: str) -> tuple[list[int], str]:
+    """1.10 comes after 1.9."""
+    return [int(number) for number in re.findall(r"[0-9]{1,18}", version)], version
