@@ -20,7 +20,7 @@ def read_manifest_file(folder: Path) -> dict[str, Any]:
     """Raises `LoadError`."""
     try:
         data = json.loads(small_text(folder / MANIFEST))
-        if not isinstance(data, dict) or not isinstance(data.get("model"), dict):
+        if not isinstance(data, dict) or not isinstance(data.setdefault("model", {}), dict):
             raise ValueError("it has no `model` object")
     except (FileNotFoundError, NotADirectoryError):
         hint = f"{_REPACK} A .mar has MAR-INF at its top, and a .tar.gz has it inside one folder."
@@ -41,7 +41,7 @@ def model_section(manifest: Mapping[str, Any]) -> dict[str, str]:
 
 
 def manifest_problems(folder: Path, described: Mapping[str, str]) -> Iterator[Failure]:
-    """`described` is the manifest's model section."""
+    """For loadbay's own archive. `described` is the manifest's model section."""
     for key, flag in _REQUIRED.items():
         if not described.get(key):
             message = f"The manifest has no `{key}`."

@@ -13,6 +13,11 @@ from loadbay.artifacts.unimported import with_module_found
 from loadbay.config.limits import MOST_BYTES
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
 
+# The names and attributes through which code makes a class, or changes what a module holds.
+_RUN_TIME_TOOLS = frozenset(
+    {"locals", "eval", "delattr", "new_class", "make_dataclass", "__dict__", "__module__", "f_globals"}
+)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -23,10 +28,31 @@ class Source:
         """True only if the module also has no way to define names at run time."""
         return self.names.isdisjoint({name, "*", "__getattr__", "globals", "exec", "setattr", "vars"})
 
+    def mentions(self, *words: str) -> bool:
+        """Whether one of these is a name of the module, or part of one of its strings."""
+        texts = [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]
+        in_text = any(word in text for text in texts if isinstance(text, str) for word in words)
+        return in_text or not self.names.isdisjoint(words)
+
+    def inherits(self, method: str) -> bool:
+        """Whether a class of the module has a parent, and either lacks this method or calls another's."""
+        nodes = list(ast.walk(self.tree))
+        is_defined = any(isinstance(node, ast.FunctionDef) and node.name == method for node in nodes)
+        owners = [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr == method]
+        calls_parent = any(ast.unparse(owner).startswith(("super(", "BaseHandler")) for owner in owners)
+        has_parent = any(isinstance(node, ast.ClassDef) and node.bases for node in nodes)
+        return has_parent and (calls_parent or not is_defined)
+
 
 def handler_module(handler: str) -> str:
     """The module that TorchServe imports for a manifest's `handler`, such as `mine.py:predict`."""
     return handler.partition(":")[0].removesuffix(".py").rpartition("/")[2]
+
+
+def handler_folders(handler: str, folder: Path) -> list[Path]:
+    """Where TorchServe looks for that module. It adds `dir` to the path for `dir/file:function` alone."""
+    file, colon, _ = handler.partition(":")
+    return [folder / (file.rpartition("/")[0] or file), folder] if colon else [folder]
 
 
 def entry_point_problem(handler: str, source: Source) -> str | None:
@@ -39,6 +65,30 @@ def entry_point_problem(handler: str, source: Source) -> str | None:
     wanted = f"a function `{function}`, or exactly one class of its own"
     file = f"{handler_module(handler)}.py"
     return f"TorchServe needs {file} to define {wanted}. It defines {len(classes)} classes."
+
+
+def changes_at_run_time(source: Source) -> bool:
+    """Whether the module may end up with other classes and functions than its statements define."""
+    classes = {node.name for node in source.tree.body if isinstance(node, ast.ClassDef)}
+    for node in ast.walk(source.tree):
+        match node:
+            case ast.Name(id=name) | ast.Attribute(attr=name) if name in _RUN_TIME_TOOLS:
+                return True
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) if name in classes:
+                return True
+            case ast.ClassDef(decorator_list=decorators):
+                if any("dataclass" not in ast.unparse(decorator) for decorator in decorators):
+                    return True
+            case ast.Call(func=ast.Name(id="type"), args=[_, _, _]):
+                return True
+            case ast.Subscript(slice=ast.Name(id="__name__")):  # sys.modules[__name__]
+                return True
+            case ast.Call(func=called, args=arguments, keywords=keywords):
+                given = [*arguments, *(keyword.value for keyword in keywords)]
+                gives_name = any(isinstance(one, ast.Name) and one.id == "__name__" for one in given)
+                if gives_name and "logger" not in ast.unparse(called).lower():
+                    return True
+    return False
 
 
 def read_source(module: str, folder: Path) -> Source | None:

@@ -4,11 +4,12 @@ import gzip
 import io
 import math
 import os
+import posixpath
 import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from errno import EDQUOT, ENOSPC
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -19,6 +20,7 @@ from loadbay.artifacts.sparse_copy import MAX_HEADER_BYTES, FileSlice, copy_with
 from loadbay.failures import Failure, Kind, LoadError, human_bytes
 
 MAX_ENTRIES = 20_000
+MAX_INNER_ENTRIES = 200_000  # An existing archive may hold whole packages.
 MAX_LEVELS = 64
 # Weights hardly compress, so an archive that inflates past both of these is not a model.
 INFLATED_BYTES = 4 << 30
@@ -36,7 +38,7 @@ _READ_ERRORS = (
     OverflowError,
     OSError,
 )
-_ENCRYPTED, _SIZE_FOLLOWS = 0x1, 0x8
+_ENCRYPTED, _SIZE_FOLLOWS, _UTF8_NAME = 0x1, 0x8, 0x800
 
 
 class _Gzip(gzip.GzipFile):
@@ -50,6 +52,7 @@ class Unpacker:
     """Unpacks one archive into an empty folder. Methods raise `LoadError`.
 
     TorchServe never opens an archive that `is_inner`, so its content tells its format, and not its name.
+    It was made for another handler, which may never miss a link that TorchServe unpacks as an empty file.
     """
 
     def __init__(self, archive: Path, folder: Path, *, is_inner: bool = False) -> None:
@@ -101,7 +104,7 @@ class Unpacker:
             ) from error
         except _READ_ERRORS as error:
             if isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT):
-                hint = "Point TMPDIR at a larger disk."
+                hint = "Free some space, or point TMPDIR at a larger disk."
                 raise self._error(Kind.DISK_FULL, "does not fit in the temp folder", hint) from error
             reason = getattr(error, "strerror", None) or str(error) or "it ends early"
             hint = "Copy or pack it again, and compare its size with the original's."
@@ -110,7 +113,7 @@ class Unpacker:
     def _unzip(self, file: io.BufferedReader, weights: bool) -> None:
         archive = ZipFile(FileSlice(file, 0, self._archive.stat().st_size))
         members = [
-            (entry, self._count_entry(entry.filename, entry.file_size)) for entry in archive.infolist()
+            (entry, self._count_entry(_java_name(entry), entry.file_size)) for entry in archive.infolist()
         ]
         for entry, path in members:
             stored = entry.compress_type == ZIP_STORED
@@ -132,16 +135,19 @@ class Unpacker:
         with _Gzip(fileobj=file) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
             for entry in archive:
                 # TorchServe drops the first folder of every name, whatever it is.
-                path = self._count_entry(entry.name.split("/", 1)[-1], entry.size)
+                name = f"{entry.name}/" if entry.isdir() else entry.name
+                path = self._count_entry(name.split("/", 1)[-1], entry.size)
                 if entry.isdir():
+                    path.mkdir(parents=True, exist_ok=True)
                     continue
-                if not entry.isfile():
+                if not entry.isfile() and not self._is_inner:
                     problem = (
                         f"holds {entry.name} as a link or device, which TorchServe unpacks as an empty file"
                     )
                     raise self._error(Kind.ARTIFACT_FORMAT, problem)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._write(archive.extractfile(entry) or io.BytesIO(), path, entry.size)
+                content = archive.extractfile(entry) if entry.isfile() else None
+                self._write(content or io.BytesIO(), path, entry.size)
             while rest := stream.read(_CHUNK):  # gzip's checksum is at its very end
                 self._count_entry("", len(rest))
 
@@ -157,9 +163,11 @@ class Unpacker:
         """Count one entry against the limits, and say where it goes."""
         self._entries += 1
         self._bytes += max(size, 0)
-        parts = PurePosixPath(name.lstrip("/")).parts
-        if self._entries > MAX_ENTRIES:
-            raise self._error(Kind.ARTIFACT_FORMAT, f"has more than the limit of {MAX_ENTRIES:,} entries")
+        name = name.lstrip("/")
+        parts = PurePosixPath(posixpath.normpath(name) if self._is_inner else name).parts
+        most_entries = MAX_INNER_ENTRIES if self._is_inner else MAX_ENTRIES
+        if self._entries > most_entries:
+            raise self._error(Kind.ARTIFACT_FORMAT, f"has more than the limit of {most_entries:,} entries")
         if self._bytes > INFLATED_BYTES and self._bytes > INFLATED_RATIO * self._archive.stat().st_size:
             limit = f"{human_bytes(INFLATED_BYTES)} and {INFLATED_RATIO} times its size"
             raise self._error(Kind.ARTIFACT_FORMAT, f"inflates past the limit of {limit}")
@@ -171,7 +179,16 @@ class Unpacker:
 
     def _error(self, kind: Kind, problem: str, hint: str = "Make it with `loadbay pack`.") -> LoadError:
         name = self._archive.name
-        return LoadError(Failure(kind, f"{name} {problem}.", hint=hint, where=name))
+        retryable = kind is Kind.DISK_FULL
+        return LoadError(Failure(kind, f"{name} {problem}.", hint=hint, where=name, retryable=retryable))
+
+
+def _java_name(entry: ZipInfo) -> str:
+    """Java reads every name as UTF-8. Python reads one without the flag for that as code page 437."""
+    if not entry.flag_bits & _UTF8_NAME:
+        with suppress(UnicodeError):
+            return entry.filename.encode("cp437").decode()
+    return entry.filename
 
 
 def _copy(source: IO[bytes], path: Path) -> None:
