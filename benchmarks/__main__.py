@@ -23,7 +23,7 @@ from benchmarks.rows import ROWS
 from benchmarks.workloads import CACHE
 
 CONTENDERS = [*SERVERS, "loadbay-optimize", "loadbay-continuous", "loadbay-continuous-8", "loadbay-ranks"]
-CONTENDERS += ["stock-float32", "mlserver-optimize", "mlserver-onnx"]
+CONTENDERS += ["loadbay-replicas", "stock-float32", "mlserver-optimize", "mlserver-onnx"]
 
 
 def setting(text: str) -> tuple[str, str, list]:
@@ -42,7 +42,9 @@ def arguments() -> argparse.Namespace:
     add("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
     add("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     add("--seconds", type=float, default=4, help="of traffic in a turn (default: 4)")
-    add("--only", action="append", default=[], choices=CONTENDERS, help="may be repeated")
+    add("--evictions", type=int, default=500, help="in the row of that name (default: 500)")
+    only = "may be repeated; `loadbay` is all of its modes, and `loadbay-plain` the one without a suffix"
+    add("--only", action="append", default=[], choices=[*CONTENDERS, "loadbay-plain"], help=only)
     keys = f"keys: {', '.join(Settings.__annotations__)}; each combination of values runs"
     add("--set", action="append", default=[], type=setting, metavar="CONTENDER.KEY=A,B", help=keys)
     add("--results", type=Path, default=CACHE / "results.json", help="where a row replaces its last result")
@@ -51,8 +53,8 @@ def arguments() -> argparse.Namespace:
     given = parser.parse_args()
     if unknown := set(given.rows) - set(ROWS):
         parser.error(f"no row is named {min(unknown)}; choose from {', '.join(ROWS)}")
-    if given.rounds < 1 or given.seconds <= 0:
-        parser.error("--rounds and --seconds must be positive")
+    if given.rounds < 1 or given.evictions < 1 or given.seconds <= 0:
+        parser.error("--rounds, --evictions and --seconds must be positive")
     return given
 
 
@@ -64,7 +66,7 @@ def machine() -> str:
 
 def main() -> int:
     given, failed = arguments(), []
-    plan = Plan(given.rounds, given.seconds, given.only)
+    plan = Plan(given.rounds, given.seconds, given.only, given.evictions)
     for name, key, values in given.set:
         plan.overrides.setdefault(name, {})[key] = values
     saved = json.loads(given.results.read_text()) if given.results.exists() else {}

@@ -29,6 +29,7 @@ class Plan:
     rounds: int
     seconds: float
     only: list[str] = field(default_factory=list)
+    evictions: int = 500
     overrides: dict[str, dict[str, list]] = field(default_factory=dict)
 
     def entries(self, defaults: dict[str, Settings]) -> list[Entry]:
@@ -36,7 +37,8 @@ class Plan:
         entries = []
         for name, settings in defaults.items():
             server = name.partition("-")[0]
-            if self.only and not {name, server} & set(self.only):
+            answers_to = {server, f"{name}-plain" if name == server else name}
+            if self.only and not answers_to & set(self.only):
                 continue
             choices = self.overrides.get(server, {}) | self.overrides.get(name, {})
             for values in product(*choices.values()):

@@ -5,6 +5,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from functools import cache
 from io import BytesIO
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -36,6 +37,7 @@ class Served:
     inputs: list
     expected: list
     isolate: bool = False
+    lazy: bool = False
     archive: Path | None = None
     """A `.mar` with a handler of its own, to serve in place of `model.pt`."""
     max_length: int = 2048
@@ -68,11 +70,17 @@ def small() -> list[Served]:
     return [_perceptron(f"small{seed}", width=512, layers=4, seed=seed) for seed in range(8)]
 
 
-def existing() -> list[Served]:
-    """Twelve archives of 4 MiB from the stock archiver, four in each of three styles."""
-    styles = [("subclass", False), ("subclass", True), ("function", False)] * 4
+def existing(count: int = 12) -> list[Served]:
+    """Archives of 4 MiB from the stock archiver, in three styles by turns."""
+    styles = list(islice(cycle([("subclass", False), ("subclass", True), ("function", False)]), count))
     models = [_perceptron(f"old{seed}", width=512, layers=4, seed=seed) for seed in range(len(styles))]
     return [replace(one, archive=_archive(one, *style)) for one, style in zip(models, styles, strict=True)]
+
+
+def crashing() -> Served:
+    """An archive whose handler segfaults on an empty list."""
+    model = _perceptron("crashing", width=512, layers=4)
+    return replace(model, archive=_archive(model, "crashing", is_eager=False))
 
 
 def large() -> list[Served]:

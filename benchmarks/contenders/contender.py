@@ -1,5 +1,6 @@
 """What all contenders have in common: settings, a family of processes, and checked traffic."""
 
+import ctypes
 import json
 import math
 import os
@@ -26,6 +27,7 @@ from loadbay.cli.ports import LOOPBACK, Ports
 from loadbay.cli.programs import environment
 
 _START_SECONDS = 600
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Settings:
     continuous: bool = False  # loadbay's continuousBatching, under which `batch` is the requests it may hold
     model_threads: bool = False  # MLServer runs each model on a thread of its own
     ranks: int = 1  # over which loadbay splits a language model
+    replicas: int = 1  # loadbay's processes for an image model
+    memory_budget: int = 0  # loadbay's, in bytes
     checkout: str = "."  # the repository whose loadbay the workers import
 
 
@@ -96,7 +100,13 @@ class Contender(ABC):
             with self._log.open("wb") as log:
                 started = time.perf_counter()
                 self._process = subprocess.Popen(
-                    command, cwd=home, env=env, stdout=log, stderr=log, start_new_session=True
+                    command,
+                    cwd=home,
+                    env=env,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    preexec_fn=_adopt_orphans,
                 )
             try:
                 for request in firsts:
@@ -139,12 +149,25 @@ class Contender(ABC):
     def cpu_seconds(self) -> Counter[str]:
         """So far, in the JVM and in Python."""
         spent = Counter[str]()
-        for process in self._family():
+        for process in self.processes():
             spent["JVM" if process.name() == "java" else "Python"] += sum(process.cpu_times()[:2])
         return spent
 
-    def pss(self) -> int:
-        return sum(process.memory_full_info().pss for process in self._family())
+    def pss(self, *, with_jvm: bool = True) -> int:
+        return self._total(lambda one: one.memory_full_info().pss if with_jvm or one.name() != "java" else 0)
+
+    def descriptors(self) -> int:
+        return self._total(psutil.Process.num_fds)
+
+    def processes(self) -> list[psutil.Process]:
+        """The launcher and every descendant, in any session. It adopts orphans, but does not reap them."""
+        launcher = psutil.Process(self._process.pid)
+        found = [launcher]
+        for process in launcher.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE or process.ppid() != launcher.pid:
+                    found.append(process)
+        return found
 
     def pause(self) -> None:
         """An idle server still polls and compiles, which would take time from the one being measured."""
@@ -165,11 +188,18 @@ class Contender(ABC):
         }
         return env | dict.fromkeys(["TMPDIR", "TEMP", "LOG_LOCATION", "METRICS_LOCATION"], home)
 
-    def _family(self) -> list[psutil.Process]:
-        launcher = psutil.Process(self._process.pid)
-        return [launcher, *launcher.children(recursive=True)]
+    def _total(self, measure) -> int:
+        total = 0
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += measure(process)
+        return total
 
     def _signal(self, number: int) -> None:
+        """A model's process may have left the launcher's group."""
+        for process in self.processes() if self._process.poll() is None else ():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
 
@@ -186,3 +216,8 @@ class Contender(ABC):
             time.sleep(0.05)
         ending = self._log.read_text(errors="replace")[-3000:]
         raise RuntimeError(f"{type(self).__name__} did not start: {last}\nIts log ends:\n{ending}")
+
+
+def _adopt_orphans() -> None:
+    """So that a process whose parent has ended is still the launcher's descendant."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

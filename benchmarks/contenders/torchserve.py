@@ -46,6 +46,8 @@ class Loadbay(TorchServe):
         folder.mkdir()
         entries = {model.name: self._entry(model) for model in self.models}
         config = self.frontend_keys() | {"continuousBatching": self.settings.continuous, "models": entries}
+        if self.settings.memory_budget:
+            config["loadbay"] = {"memory_budget": self.settings.memory_budget}
         if self.settings.ranks > 1:
             launch = {"nproc-per-node": self.settings.ranks, "rdzv-endpoint": "127.0.0.1:0"}
             config |= {"parallelType": "tp", "torchrun": launch}
@@ -73,7 +75,7 @@ class Loadbay(TorchServe):
 
     def _entry(self, model: Served) -> dict:
         if model.archive:
-            return {"path": str(model.archive)}
+            return {"path": str(model.archive), "load": "lazy" if model.lazy else "eager"}
         if model.task == "waiting":
             return {"class": "user_classes:Waiting"}
         entry = {"path": str(model.file), "task": model.task}
@@ -89,6 +91,8 @@ class Loadbay(TorchServe):
             entry["labels"] = str(model.folder / "index_to_name.json")
         if model.task.startswith("image"):
             entry |= {"resize": 256, "interpolation": "bicubic"}
+            if self.settings.replicas > 1:
+                entry["replicas"] = self.settings.replicas
         if self.settings.optimize:
             entry["optimize"] = True
         if self.settings.dtype != "float32":

@@ -1,6 +1,7 @@
 """Each row takes a plan and returns a result. Its docstring is its title."""
 
 from benchmarks.rows.footprint import archives, large, small, workers
+from benchmarks.rows.handler_processes import crash, evictions
 from benchmarks.rows.huggingface import huggingface
 from benchmarks.rows.lazy_models import budget, scaling
 from benchmarks.rows.llm import llm
@@ -13,6 +14,8 @@ ROWS = {
     for row in (
         small,
         archives,
+        crash,
+        evictions,
         tiny,
         workers,
         large,

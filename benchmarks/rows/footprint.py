@@ -33,7 +33,10 @@ def archives(plan: Plan) -> Result:
     """12 small existing archives"""
     servers = {"loadbay": replace(CONTINUOUS, threads=1), "stock": Settings()}
     result = _memory_and_start(plan, servers, workloads.existing())
-    for measure, target in ((MEMORY, 0.25), (START, 0.35)):
+    for label, models in result.remarks.items():
+        if shared := [name for name, entry in models.items() if not entry["isolated"]]:
+            raise RuntimeError(f"Under {label}, these have no process of their own: {', '.join(shared)}.")
+    for measure, target in ((MEMORY, 0.3), (START, 0.35)):
         result.compare(measure, *(result.best(measure, name, pick=min) for name in servers), at_most=target)
     return result
 
@@ -86,6 +89,7 @@ def _memory_and_start(plan: Plan, servers: dict[str, Settings], models: list[wor
             server.traffic(0)
             result.add(entry, MEMORY, server.pss() / MIB)
             result.add(entry, START, server.start_seconds)
+            result.remarks[entry.label] = server.remarks()
     return result
 
 

@@ -48,8 +48,14 @@ def mixed(plan: Plan) -> Result:
     """The demo's models, float32"""
     tuned = {f"{name}-optimize": replace(MIXED[name], optimize=True) for name in ("loadbay", "mlserver")}
     tuned["mlserver-onnx"] = replace(MIXED["mlserver"], onnx=True)
-    entries = plan.entries(MIXED | tuned | {"loadbay-continuous": CONTINUOUS})
+    one_worker_modes = {"loadbay-continuous": CONTINUOUS, "loadbay-replicas": replace(CONTINUOUS, replicas=2)}
+    entries = plan.entries(MIXED | tuned | one_worker_modes)
     result = _race(plan, entries, workloads.demo())
+    for entry in entries:
+        if entry.name.startswith("loadbay") and entry.settings.replicas > 1:
+            running = result.remarks[entry.label]["resnet"].get("replicas", 1)
+            if running != entry.settings.replicas:
+                raise RuntimeError(f"{entry.label} ran {running} of {entry.settings.replicas} replicas.")
     peer = result.best(RATE, *PEERS)
     for name, target in {"loadbay": 1.0, "loadbay-optimize": 1.3}.items():
         result.compare(RATE, result.best(RATE, name), peer, at_least=target)
@@ -57,13 +63,17 @@ def mixed(plan: Plan) -> Result:
     for name in ("mlserver-optimize", "mlserver-onnx"):
         result.compare(RATE, result.best(RATE, "loadbay-optimize"), result.best(RATE, name))
     one_worker, workers = result.best(RATE, "loadbay-continuous"), result.best(RATE, "loadbay")
+    replicas = result.best(RATE, "loadbay-replicas")
+    result.compare(RATE, replicas, workers, at_least=0.95)
+    result.compare(P99, replicas, workers)
     if one_worker and workers:
         for entry in entries:
-            if entry.label in (one_worker, workers):
+            if entry.label in (one_worker, replicas, workers):
                 result.add(entry, MEMORY, _memory_alone(entry, workloads.demo(), plan.seconds) / MIB)
         result.compare(RATE, one_worker, workers, at_least=0.95)
         result.compare(P99, one_worker, workers)
         result.compare(MEMORY, one_worker, workers, at_most=1.0)
+        result.compare(MEMORY, replicas, workers)
     return result
 
 
