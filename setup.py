@@ -2,7 +2,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="loadbay",
-    version="0.1.0",
+    version="0.2.0",
     description="Many models in one TorchServe worker, where a broken model fails alone",
     python_requires=">=3.10",
     package_dir={"": "handlers"},

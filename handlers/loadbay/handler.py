@@ -10,16 +10,17 @@ from typing import Any
 
 from ts.context import Context
 
-from loadbay.backends.handler.folder import METRICS_CONFIG, SERVICE_ENVELOPE
+from loadbay.backends.handler.server import ServerSettings
 from loadbay.config import Config, read_config
 from loadbay.distributed.rank_group import RankGroup
 from loadbay.host.state_dir import default_state_dir
 from loadbay.preflight import inspect
+from loadbay.processes.launcher import Launch, launcher
 from loadbay.runtime.placement import assigned_device
 from loadbay.runtime.precision import matmul_precision_kept
 from loadbay.runtime.threads import take_cpus
 from loadbay.serving.envelopes import take_over_envelope
-from loadbay.serving.frontend import find_frontend
+from loadbay.serving.frontend import find_frontend, is_fresh_worker
 from loadbay.serving.log_filter import quieten_worker
 from loadbay.serving.other_ranks import start_following
 from loadbay.serving.prometheus import send_sample
@@ -33,6 +34,8 @@ from loadbay.telemetry.trace import Trace
 
 # BaseHandler imports ONNX Runtime wherever it is installed, and its official builds report to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if is_fresh_worker():
+    launcher.split_off_server()  # This is the last moment: importing BaseHandler touches CUDA.
 with matmul_precision_kept():
     from ts.torch_handler.base_handler import BaseHandler
 
@@ -43,17 +46,17 @@ class MultiModelHandler(BaseHandler):  # type: ignore[misc]
     def initialize(self, context: Context) -> None:
         # BaseHandler.initialize is left out: it loads one file, and picks XLA whenever torch_xla imports.
         self.context, self.manifest = context, context.manifest
-        properties = context.system_properties
+        properties, launch = context.system_properties, Launch()
         described = (context.manifest or {}).get("model", {})
         self.device = assigned_device(properties.get("gpu_id"))
 
         # TorchServe reads this for each request. Its own JSON parser is slow, and loses the body as sent.
         os.environ["TS_DECODE_INPUT_REQUEST"] = "false"
-        if metrics_config := getattr(context.metrics, "config_file_path", None):
-            os.environ[METRICS_CONFIG] = metrics_config
         frontend = find_frontend()
-        if envelope := take_over_envelope(frontend.service):
-            os.environ[SERVICE_ENVELOPE] = envelope
+        envelope = take_over_envelope(frontend.service)
+        if frontend.connection is not None:
+            metrics_config = getattr(context.metrics, "config_file_path", None)
+            ServerSettings.current = ServerSettings(frontend.properties, metrics_config, envelope)
         folder, config_file = Path(properties["model_dir"]), described.get("configFile")
         version = described.get("modelVersion", "1.0")
         timeouts_of = partial(derive_timeouts, frontend.properties, name=context.model_name, version=version)
@@ -63,12 +66,14 @@ class MultiModelHandler(BaseHandler):  # type: ignore[misc]
             state_dir=properties.get("loadbay_state_dir") or default_state_dir(),
             device=self.device,
             connection=frontend.connection,
+            launch=launch,
         )
         self._ranks = ranks = RankGroup.from_torchrun() if frontend.connection is not None else RankGroup()
         ranks.join()
         if ranks.size > 1:
             tag_lines(ranks.rank)
         if ranks.rank:
+            launcher.stop_if_idle()
             config = read_config(folder, config_file, discover=lambda _: {})
             self._set_up_process(config, place)
             ranks.step_timeout = timeouts_of(config.document).response

@@ -1,7 +1,6 @@
 """`loadbay init` over a model store, against stock TorchServe on the same archive."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
@@ -71,14 +70,12 @@ def test_the_answer_is_the_one_that_stock_torchserve_gives(servers, sent):
         assert after.text == before.text
         assert after.headers.get("Content-Type") == before.headers.get("Content-Type")
     else:
-        assert after.json() == before.json()
+        assert after.content == before.content
 
 
-def test_a_handler_that_raises_fails_one_request(servers):
-    asks = ["plain", "raise", "plain"]
-    with ThreadPoolExecutor() as pool:
-        replies = pool.map(lambda ask: servers[1].post("reporter", data=b"x", headers={"X-Ask": ask}), asks)
-        assert [reply.status_code for reply in replies] == [200, 503, 200]
+def test_a_handler_that_raises_goes_on_serving(servers):
+    replies = [servers[1].post("reporter", data=b"x", headers={"X-Ask": ask}) for ask in ["raise", "plain"]]
+    assert [reply.status_code for reply in replies] == [503, 200]
     assert servers[1].post("triple", json=[1, 2]).json() == [3, 6]
 
 

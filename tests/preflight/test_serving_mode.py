@@ -2,7 +2,14 @@ import pytest
 
 from loadbay.cli.plan_table import show_plan
 from loadbay.preflight import inspect
-from loadbay.preflight.plan import FRONTEND_BYTES, WORKER_BYTES, estimate, make_plan
+from loadbay.preflight.plan import (
+    FORK_SERVER_BYTES,
+    FRONTEND_BYTES,
+    PROCESS_BYTES,
+    WORKER_BYTES,
+    estimate,
+    make_plan,
+)
 from loadbay.preflight.serving_mode import check_serving_mode, siblings_warning
 from loadbay.testing import Client
 from tests.preflight.entries import config_of
@@ -88,19 +95,22 @@ def test_what_cannot_be_isolated_says_why(archive, isolate):
 def test_the_plan_counts_a_process_in_each_worker_and_still_shares_the_weights(archive, capsys):
     models = {"a": "path: net.pt", "b": "path: net.pt, isolate: true", "c": "class: 'm:M', isolate: true"}
     plan = make_plan(config_of(archive, FOUR, **models))
-    assert plan.required_bytes == FRONTEND_BYTES + (4 + 8) * WORKER_BYTES + 1024
+    assert (
+        plan.required_bytes
+        == FRONTEND_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES + 2 * PROCESS_BYTES) + 1024
+    )
     listed = [row.get("process_bytes") for row in plan.to_dict()["models"].values()]
-    assert listed == [None, WORKER_BYTES, WORKER_BYTES]
+    assert listed == [None, PROCESS_BYTES, PROCESS_BYTES]
     show_plan(plan)
     assert capsys.readouterr().out.count("its own process") == 2
 
 
 def test_a_process_that_does_not_fit_is_named(archive, monkeypatch):
-    leave(monkeypatch, FRONTEND_BYTES + 9 * WORKER_BYTES)
-    config = config_of(archive, FOUR, a="path: net.pt, isolate: true", b="class: 'm:M', isolate: true")
+    leave(monkeypatch, FRONTEND_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES) + 5 * PROCESS_BYTES)
+    config = config_of(archive, FOUR, a="path: net.pt, isolate: true", b="class: 'm:M', replicas: 2")
     [failure] = make_plan(config).failures
-    assert (failure.model, failure.details["requested_bytes"]) == ("b", 4 * WORKER_BYTES)
-    assert failure.message.startswith("b needs") and "remove `isolate`" in failure.hint
+    assert (failure.model, failure.details["requested_bytes"]) == ("b", 8 * PROCESS_BYTES)
+    assert failure.message.startswith("b needs") and "fewer `replicas`" in failure.hint
 
 
 def test_an_estimate_follows_the_entry_unless_it_is_told(archive):
@@ -108,4 +118,4 @@ def test_an_estimate_follows_the_entry_unless_it_is_told(archive):
         archive, ONE, a="path: net.pt", b="path: net.pt, isolate: true"
     ).specs.values()
     assert [estimate(plain).process_bytes, estimate(isolated, isolated=False).process_bytes] == [0, 0]
-    assert estimate(plain, isolated=True).process_bytes == estimate(isolated).process_bytes == WORKER_BYTES
+    assert estimate(plain, isolated=True).process_bytes == estimate(isolated).process_bytes == PROCESS_BYTES

@@ -1,17 +1,17 @@
 """Models in child processes, through the test client."""
 
+import os
 import threading
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 from loadbay.lifecycle import running_calls
-from loadbay.scheduling.channel import Channel
+from loadbay.processes.channel import Channel
 from loadbay.scheduling.model_queue import ModelQueue
 from tests.archives import WARMUP, entry_of, eventually, failure_of
+from tests.children import children
 
 CLASSES = """
     import ctypes
@@ -76,14 +76,6 @@ def serve(archive):
     return client
 
 
-def children():
-    found = []
-    for one in psutil.Process().children():
-        with suppress(psutil.Error):
-            found += [one] * ("# loadbay: " in " ".join(one.cmdline()))
-    return found
-
-
 def test_crash_and_hang_cost_an_isolated_model_its_own_requests_and_it_restarts(serve, caplog):
     client = serve("risky: {class: 'mine:Risky', isolate: true, timeout: 3}")
     first = client.post("risky", "hi").json()
@@ -127,14 +119,14 @@ def test_request_that_waits_behind_a_pipelines_hung_call_runs_in_the_next_proces
     first, has_hung = client.post("risky", "hi").json(), threading.Event()
     call, compute = Channel.call, ModelQueue._compute
 
-    def announce(channel, *message):
+    def announce(channel, *message, **options):
         if "hang" in repr(message):
             has_hung.set()
-        return call(channel, *message)
+        return call(channel, *message, **options)
 
-    def go_second(queue, revision, jobs):
+    def go_second(queue, lane, revision, jobs):
         assert revision.spec.name == "via" or has_hung.wait(60)
-        compute(queue, revision, jobs)
+        compute(queue, lane, revision, jobs)
 
     monkeypatch.setattr(Channel, "call", announce)
     monkeypatch.setattr(ModelQueue, "_compute", go_second)
@@ -202,3 +194,31 @@ def test_isolated_language_model_gives_the_same_text_on_every_route(archive):
     asked = {"model": "apart", "prompt": "Hi", "temperature": 0}
     assert client.post("apart", "Hi").text == text
     assert client.post("v1/completions", json=asked).json()["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("os.abort()", "crashed"), ("ctypes.PyDLL(None).sleep(600)", "timeout")]
+)
+def test_replacement_that_would_end_the_worker_leaves_the_old_version_serving(archive, fault, kind):
+    archive.write("version.txt", "1")
+    archive.classes(f"""
+        import ctypes
+
+        class Versioned(Model):
+            def load(self):
+                self.version = self.path.read_text()
+                if self.version == "bad":
+                    {fault}
+
+            def inference(self, inputs):
+                return [[self.version, os.getpid()] for _ in inputs]
+    """)
+    archive.config("models: {m: {class: 'mine:Versioned', path: version.txt, load_timeout: 10}}")
+    client = archive.client()
+    archive.replace("version.txt", b"bad")
+    [warning] = eventually(lambda: entry_of(client, "m")["failures"])
+    assert (warning["kind"], warning["severity"]) == (kind, "warning")
+    assert client.post("m", json=[1]).json() == ["1", os.getpid()]
+    archive.replace("version.txt", b"2")
+    eventually(lambda: client.post("m", json=[1]).json() == ["2", os.getpid()])
+    assert not children()

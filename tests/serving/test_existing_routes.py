@@ -7,7 +7,8 @@ import pytest
 
 from loadbay.serving.calls import read_call
 from loadbay.serving.router import Router
-from tests.archives import Archive, entry_of
+from tests.archives import Archive, entry_of, eventually
+from tests.sources.test_downloads import certificate, site  # noqa: F401
 
 ECHO = """
 def handle(rows, context):
@@ -101,6 +102,29 @@ def test_an_idle_archive_has_the_version_that_it_would_load(archive):
     assert client.post("fraud/2.0", data=b"x").json()["version"] == "2.0"
 
 
+def test_a_refused_replacement_leaves_the_version_that_serves(archive):
+    unpacked(archive, "one", "fraud", "1.0")
+    archive.config("models: {fraud: {path: one}}")
+    client = archive.client()
+    assert client.post("fraud/1.0", data=b"x").status_code == 200
+    unpacked(archive, "two", "fraud", "2.0")
+    archive.write("two/echo.py", f"{ECHO}\nraise ValueError('Not this one.')")
+    shutil.move(archive.folder / "one", archive.folder / "old")
+    shutil.move(archive.folder / "two", archive.folder / "one")
+    eventually(lambda: "Not this one." in str(entry_of(client, "fraud")["failures"]))
+    assert client.post("fraud/2.0", data=b"x").status_code == 404
+    assert client.post("fraud/1.0", data=b"x").json()["version"] == "1.0"
+
+
+def test_a_remote_archive_is_fetched_before_its_version_is_judged(archive, zoo, site):  # noqa: F811
+    shutil.copy(zoo.folder / "two.mar", site.files.folder)
+    archive.config(f"models: {{fraud: {{path: '{site.url}/two.mar', load: lazy}}}}")
+    client = archive.client()
+    assert client.post("fraud/9.9", data=b"x").json()["type"] == "ModelLoading"
+    eventually(lambda: client.post("fraud/9.9", data=b"x").status_code == 404, seconds=20)
+    assert client.post("fraud/2.0", data=b"x").json()["version"] == "2.0"
+
+
 @pytest.mark.parametrize(
     ("route", "headers", "value", "entry"),
     [
@@ -133,7 +157,7 @@ def test_an_unknown_name_is_404_where_no_handler_would_get_it(client):
 def routed(client, envelope, row, properties):
     """The entry that a row goes to under this `service_envelope`, and the fields that its handler gets."""
     name, pending = Router(client._handler._worker, envelope, "1.0").route(read_call(row, properties, "id"))
-    return name, {one["name"]: one["value"] for one in pending.job.request.as_message()["parameters"]}
+    return name, {one["name"]: one["value"] for one in pending.job.request.message.as_read()["parameters"]}
 
 
 def test_a_grpc_field_is_treated_as_a_forms(client):

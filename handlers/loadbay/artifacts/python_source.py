@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from loadbay.artifacts.unimported import with_module_found
 from loadbay.config.limits import MOST_BYTES
@@ -127,8 +128,8 @@ def locate(module: str, folder: Path) -> ModuleSpec | None:
     if found is None or found.origin is None:
         try:
             installed = find_spec(top)
-        except ValueError:  # imported already, and without a spec
-            return ModuleSpec(top, None)
+        except ValueError:  # Imported already, and without a spec. A stand-in is another handler's.
+            installed = ModuleSpec(top, None) if type(sys.modules.get(top)) is ModuleType else None
         if installed and (installed.origin or not found):
             # An installed package may make submodules as it runs. TorchServe's does not.
             found, inner = installed, inner if top == "ts" else []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from loadbay.backends.devices import check_gpu, on_gpu, refuse_neuron_core
 from loadbay.backends.processing import Processing
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     import torch
 
     from loadbay.config import ModelSpec
+    from loadbay.processes.launcher import Launch
+
+T = TypeVar("T")
 
 _QUICK_COPY_BYTES = 1 << 30
 
@@ -37,18 +40,41 @@ class Estimate:
     cache_bytes: int = 0
     """The part of `bytes` that is a language model's key-value cache."""
     device: str = "cpu"
+    replicas: int = 1
     process_bytes: int = 0
-    """The host memory of the process that an isolated model runs in. It is no part of `bytes`."""
+    """The host memory of the processes that an isolated model runs in. It is no part of `bytes`."""
+
+    @property
+    def copies(self) -> int:
+        """How many times one worker, with its ranks and child processes, holds `bytes`."""
+        return 1 if self.shared else self.ranks * self.replicas
 
     @property
     def weight_bytes(self) -> int:
-        """What `memory_budget` counts: the weights in all of a worker's ranks, without the cache."""
-        return (self.bytes - self.cache_bytes) * self.ranks
+        """What `memory_budget` counts: the weights in all of a worker's processes, without the cache."""
+        return (self.bytes - self.cache_bytes) * self.copies
 
     @property
     def pages(self) -> tuple[int, int] | None:
         """The identity of the mapped file, or None for a private copy."""
         return self.file if self.shared else None
+
+
+class ModuleProcess(Protocol):
+    callbacks: dict[str, Callable[..., Any]]
+    """What the process may call with `ask_parent`."""
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T: ...
+
+
+class ModuleHost(ABC):
+    """Loads one revision's module into each of its processes."""
+
+    launch: Launch
+
+    @abstractmethod
+    def load(self, process: ModuleProcess, device: torch.device, threads: int) -> Any:
+        """What stands for the module in the worker."""
 
 
 class Backend(ABC):
@@ -128,6 +154,10 @@ class Backend(ABC):
         """Why the model cannot run in a process of its own, as a clause such as "it is split over ranks"."""
         return None
 
+    def default_replicas(self, spec: ModelSpec) -> int:
+        """For an isolated model whose entry has no `replicas`."""
+        return 1
+
     def required_gpu(self, spec: ModelSpec) -> int | None:
         """The one GPU on which the model's files can run, if they name one."""
         return None
@@ -169,6 +199,12 @@ class Backend(ABC):
 
     def load_context(self, spec: ModelSpec) -> AbstractContextManager[None]:
         """Goes around the whole load, including a class's own `load`."""
+        return nullcontext()
+
+    def module_host(
+        self, spec: ModelSpec, launch: Launch, deadline: float
+    ) -> AbstractContextManager[ModuleHost | None]:
+        """For an isolated model whose module alone should run in its process, while its task stays behind."""
         return nullcontext()
 
     def processing(self, spec: ModelSpec) -> Processing:

@@ -42,7 +42,7 @@ def check(
     gc.freeze()  # Otherwise each collection, and the exit, would scan every imported object.
     with exit_on_error():
         if load:
-            from loadbay.cli.load_check import load_each  # multiprocessing is slow to import
+            from loadbay.cli.load_check import load_each  # most checks never need it
 
             result = examine(path, load_each)
         else:

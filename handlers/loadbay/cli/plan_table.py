@@ -5,7 +5,7 @@ from rich.text import Text
 
 from loadbay.cli.display import out
 from loadbay.failures import human_bytes, printable
-from loadbay.preflight.plan import FRONTEND_BYTES, WORKER_BYTES, Plan, Row
+from loadbay.preflight.plan import FORK_SERVER_BYTES, FRONTEND_BYTES, WORKER_BYTES, Plan, Row
 
 
 def show_plan(plan: Plan) -> None:
@@ -27,9 +27,16 @@ def show_plan(plan: Plan) -> None:
             add("  key-value cache", size.cache_bytes, row.copies, _note(row))
         if size.device != "cpu":
             table.add_row("  on each GPU", human_bytes(size.bytes), "", "", style="bold")
-        if row.processes:
-            add("  its own process", size.process_bytes, row.processes, "isolated")
+        if size.process_bytes:
+            add(
+                "  its own process",
+                size.process_bytes // size.replicas,
+                size.replicas * row.workers,
+                "isolated",
+            )
     add("worker runtime", WORKER_BYTES, plan.processes)
+    if plan.fork_servers:
+        add("fork server", FORK_SERVER_BYTES, plan.fork_servers)
     add("frontend (Java)", FRONTEND_BYTES, 1)
     lazy = sum(row.total + row.process_total for row in plan.models.values() if row.lazy)
     at_start = f"{human_bytes(plan.required_bytes - lazy)} at start" if lazy else ""

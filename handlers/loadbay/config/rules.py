@@ -46,8 +46,16 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
         yield from backend.config_problems(spec)
     else:
         yield "backend", f"The backend {backend.name} cannot run the task {spec.task}."
-    if spec.isolate and (obstacle := backend.isolation_obstacle(spec)):
-        yield "isolate", f"This model cannot run in a process of its own: {obstacle}. Remove `isolate`."
+    if spec.wants_process and (obstacle := backend.isolation_obstacle(spec)):
+        key = "isolate" if spec.isolate else "replicas"
+        yield key, f"This model cannot run in a process of its own: {obstacle}. Remove `{key}`."
+    if spec.isolate is False and (spec.replicas or 1) > 1:
+        yield "replicas", "Each replica is a process of its own. Remove `replicas` or `isolate: false`."
+    if spec.isolate is False and spec.install_requirements:
+        yield (
+            "install_requirements",
+            "Packages of its own need a process of its own. Remove `isolate: false`.",
+        )
     if spec.uses and not spec.class_:
         yield "uses", "`uses` needs a `class` that calls those models."
     for key, tasks in TASK_KEYS.items():

@@ -320,6 +320,13 @@ class ModelSpec(Section):
         return bool(self.class_) or self.task == "handler"
 
     @property
+    def wants_process(self) -> bool:
+        """Whether its entry alone puts it in a process of its own."""
+        if self.isolate is not None:
+            return self.isolate
+        return self.task == "handler" or (self.replicas or 1) > 1
+
+    @property
     def handler_files(self) -> dict[str, Path]:
         """The files that `handler` and `model_file` name, by key. One of TorchServe's handlers has none."""
         given = {"handler": self.handler, "model_file": self.model_file}

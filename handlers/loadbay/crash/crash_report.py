@@ -96,8 +96,10 @@ class CrashReport:
         return _crashed("The worker", self.output, stage, "was killed, or exited,")
 
 
-def child_death(status: int, output: str, stage: Stage) -> Failure:
-    """For the process of an isolated model, whose exit status is known."""
+def child_death(status: int | None, output: str, stage: Stage) -> Failure:
+    """For the process of an isolated model. Its exit status is known unless its fork server died first."""
+    if status is None:
+        return _crashed("Its process", output, stage, "was killed, or exited,")
     how = (
         f"was ended by {signal.Signals(-status).name}"
         if -status in set(signal.Signals)

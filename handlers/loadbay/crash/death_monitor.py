@@ -71,3 +71,5 @@ def _is_stuck(heartbeat: str, calls: str) -> bool:
 
 if __name__ == "__main__":
     watch(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:6])
+    if script := sys.argv[6:]:  # It ends what the worker's models have started.
+        os.execv(sys.executable, [sys.executable, "-I", "-S", *script])

@@ -33,6 +33,7 @@ from loadbay.crash.records import LoadRecord, WorkerFiles, workers
 from loadbay.crash.watchdog import exit_if_longer_than
 from loadbay.failures import printable
 from loadbay.host.state_dir import hold, make_private, write_whole
+from loadbay.processes import lineage
 from loadbay.telemetry.failure_log import log_failures
 from loadbay.telemetry.trace import stage
 
@@ -231,6 +232,10 @@ class Journal:
             self._files.calls,
             self._files.ending,
         ]
+        if self._connection is not None:  # The test client's process is its caller's.
+            tags = lineage.own_tags()
+            lineage.tag_this_process(tags)
+            arguments += [lineage.__file__, tags.start, tags.stop]
         return subprocess.Popen(
             [sys.executable, "-I", "-S", death_monitor.__file__, *map(str, arguments)],
             stdin=subprocess.PIPE,

@@ -36,7 +36,7 @@ class Claim:
         if self.size.device == "cuda":
             return {str(self.device): self.size.bytes, "cpu": self.size.process_bytes}
         return {
-            "cpu": self.size.process_bytes + (0 if self.size.shared else self.size.bytes * self.size.ranks)
+            "cpu": self.size.process_bytes + (0 if self.size.shared else self.size.bytes * self.size.copies)
         }
 
 
@@ -138,7 +138,7 @@ class Admission:
 
     def _gpu_shortages(self, claim: Claim, freed: int) -> Iterator[Failure]:
         spec, wanted = claim.spec, claim.size
-        if wanted.ranks > 1:
+        if wanted.copies > 1:
             smaller = replace(wanted, bytes=max(0, wanted.bytes - freed))
             refusals = GpuRoom(self._config, workers=1).take(spec, smaller)
             yield from (replace(failure, stage="load") for failure in refusals)

@@ -10,11 +10,11 @@ from loadbay.backends.registry import explained
 from loadbay.config import ModelSpec
 from loadbay.crash.crash_report import timed_out
 from loadbay.failures import Failure, Kind, Stage, diagnose, traceback_text
-from loadbay.host.shared_process import NeedsOwnProcess
 from loadbay.lifecycle.classes import line_that_raised
-from loadbay.lifecycle.revision import Instance
+from loadbay.lifecycle.replicas import OnStage, Replicas
 from loadbay.runtime.interruption import interrupt, stack_of
 from loadbay.runtime.reclaim import reclaim
+from loadbay.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.telemetry.progress import on_progress
 
 log = logging.getLogger("loadbay")
@@ -22,8 +22,8 @@ log = logging.getLogger("loadbay")
 _BEAT_SECONDS = 0.2
 
 
-Load = Callable[[Callable[[Stage], None], float], Instance]
-"""Takes a listener for its stages, and the time by which any tuning must end."""
+Load = Callable[[OnStage, float], Replicas]
+"""Takes a listener for its stages, and the time by which it must end."""
 
 
 class Attempt(threading.Thread):
@@ -32,7 +32,7 @@ class Attempt(threading.Thread):
         self._spec, self._load = spec, load
         self._progress: dict[str, int] = {}
         self._stage: Stage = "load"
-        self._outcome: Instance | BaseException | None = None
+        self._outcome: Replicas | BaseException | None = None
         self.has_timed_out = False
 
     def run(self) -> None:
@@ -45,7 +45,7 @@ class Attempt(threading.Thread):
 
     def outcome(
         self, beat: Callable[[Mapping[str, int]], None], output: Callable[[], str]
-    ) -> Instance | list[Failure]:
+    ) -> Replicas | list[Failure]:
         """Run the attempt to its end or its timeout. `beat` is given its progress several times a second."""
         deadline = time.monotonic() + self._spec.load_timeout
         self.start()

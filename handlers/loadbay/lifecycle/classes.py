@@ -11,7 +11,6 @@ from types import ModuleType
 from loadbay.artifacts.stamps import stamp
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
-from loadbay.host.private_folder import is_in_private_folder
 from loadbay.model import Model
 
 
@@ -39,7 +38,7 @@ def line_that_raised(error: BaseException, spec: ModelSpec) -> str | None:
     lines = [
         f"{Path(frame.f_code.co_filename).name}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__") == module or is_in_private_folder(frame.f_code.co_filename)
+        if frame.f_globals.get("__name__") == module
     ]
     return lines[-1] if lines else None
 

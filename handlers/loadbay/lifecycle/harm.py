@@ -17,12 +17,12 @@ def may_be_isolated(spec: ModelSpec) -> bool:
 
 
 def is_to_be_isolated(spec: ModelSpec, harm: Failure | None) -> bool:
-    return bool(spec.isolate or harm) and may_be_isolated(spec)
+    return bool(spec.wants_process or harm) and may_be_isolated(spec)
 
 
 def as_warning(spec: ModelSpec, harm: Failure, file: Path) -> Failure:
     """For the report of a model that serves on."""
-    if spec.isolate:
+    if spec.wants_process:
         outcome = f"To clear this warning, delete {file}"
     elif may_be_isolated(spec):
         outcome = f"It runs in a process of its own until its files or entry change, or you delete {file}"

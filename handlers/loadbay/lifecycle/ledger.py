@@ -51,7 +51,7 @@ class Ledger:
             after._freed_private += size.process_bytes
             if size.device == "cpu":
                 after._freed_addresses += size.bytes
-                after._freed_private += 0 if size.shared else size.bytes * size.ranks
+                after._freed_private += 0 if size.shared else size.bytes * size.copies
         return after
 
     def shortages(
@@ -61,7 +61,7 @@ class Ledger:
         is_new = wanted.pages not in self._users
         budget, needed = (
             config.settings.memory_budget,
-            wanted.bytes * wanted.ranks * is_new + wanted.process_bytes,
+            wanted.bytes * wanted.copies * is_new + wanted.process_bytes,
         )
         if budget and wanted.bytes and self.weights + wanted.weight_bytes * is_new > budget:
             failure = over_budget(spec, wanted.weight_bytes, self.weights, config)

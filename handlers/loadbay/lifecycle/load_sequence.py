@@ -20,8 +20,8 @@ from loadbay.backends.registry import backend_for
 from loadbay.backends.weights import bytes_by_device, meta_tensors, weight_bytes
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, Stage, errors, listed
+from loadbay.host.mappings import move_to_copy
 from loadbay.lifecycle.classes import model_class
-from loadbay.lifecycle.mappings import move_to_copy
 from loadbay.lifecycle.module_checks import check_module
 from loadbay.model import Model
 from loadbay.runtime.placement import device_name, pinned
@@ -112,12 +112,17 @@ def load_model(
     peers: Mapping[str, Model],
     on_stage: Callable[[Stage], None],
     tune_until: float | None = None,
+    load_module: Callable[[], Any] | None = None,
 ) -> Loaded:
-    """`tune_until` is a time of `time.monotonic`. Without it, the model is not tuned."""
+    """`tune_until` is a time of `time.monotonic`. Without it, the model is not tuned.
+
+    `load_module` takes the place of the backend's `load`.
+    """
     backend = backend_for(spec)
+    load_module = load_module or partial(_load_path, spec, backend, device)
     on_stage("load")
     with stage("load", spec.name), backend.load_context(spec), naming_missing_modules(spec.folder):
-        loaded = _assemble(spec, backend, device, peers)
+        loaded = _assemble(spec, backend, device, peers, load_module)
     with ExitStack() as on_failure:
         on_failure.callback(loaded.close)
         if failures := errors(found := list(check_module(loaded.model, loaded.task))):
@@ -131,7 +136,13 @@ def load_model(
     return replace(ready, warnings=tuple(replace(one, model=spec.name) for one in warnings))
 
 
-def _assemble(spec: ModelSpec, backend: Backend, device: torch.device, peers: Mapping[str, Model]) -> Loaded:
+def _assemble(
+    spec: ModelSpec,
+    backend: Backend,
+    device: torch.device,
+    peers: Mapping[str, Model],
+    load_module: Callable[[], Any],
+) -> Loaded:
     cls = model_class(spec)
     task = task_class(spec.task)(spec, device)
     task.has_own_preprocess = cls.preprocess is not Model.preprocess
@@ -140,7 +151,7 @@ def _assemble(spec: ModelSpec, backend: Backend, device: torch.device, peers: Ma
     model = cls.__new__(cls)
     model.path, model.device, model.options, model.uses = spec.file, device, deepcopy(spec.options), peers
     model._loadbay_steps = task
-    model._loadbay_load = partial(_load_path, spec, backend, device)
+    model._loadbay_load = load_module
     given = set(vars(model))
     with pinned(device):
         cls.__init__(model)

@@ -16,19 +16,20 @@ from loadbay.backends.registry import backend_for
 from loadbay.config import Config, ModelSpec
 from loadbay.crash.journal import Excluded, Journal
 from loadbay.crash.marks import mark_of
-from loadbay.failures import Failure, Kind, LoadError, Stage, errors
+from loadbay.failures import Failure, Kind, LoadError, errors
+from loadbay.host.mappings import file_mappings
 from loadbay.host.memory import private_bytes
 from loadbay.lifecycle.admission import Admission, Claim, NoRoomYet, clear_gpu
-from loadbay.lifecycle.attempt import Attempt
+from loadbay.lifecycle.attempt import Attempt, Load
 from loadbay.lifecycle.harm import as_warning, is_to_be_isolated, may_be_isolated
 from loadbay.lifecycle.load_checks import damaged_files
 from loadbay.lifecycle.load_queue import Postponed
 from loadbay.lifecycle.load_sequence import load_model
-from loadbay.lifecycle.mappings import file_mappings
 from loadbay.lifecycle.model_files import Snapshot, weight_files
 from loadbay.lifecycle.oom_details import ran_out, with_holders
 from loadbay.lifecycle.peers import Peers
-from loadbay.lifecycle.revision import Instance, Revision
+from loadbay.lifecycle.replicas import Instance, OnStage, Replicas, load_replicas
+from loadbay.lifecycle.revision import Revision
 from loadbay.lifecycle.revision_id import revision_id
 from loadbay.lifecycle.running_calls import RunningCalls
 from loadbay.lifecycle.store import ModelStore
@@ -37,7 +38,8 @@ from loadbay.model import Model
 from loadbay.preflight.findings import check_entries
 from loadbay.preflight.models import check_model
 from loadbay.preflight.plan import estimate
-from loadbay.runtime.placement import place
+from loadbay.processes.process import NO_PROCESS
+from loadbay.runtime.placement import place, spread
 from loadbay.runtime.reclaim import reclaim
 from loadbay.runtime.torch_defaults import torch_defaults_kept
 from loadbay.telemetry.failure_log import log_failures
@@ -48,12 +50,22 @@ log = logging.getLogger("loadbay")
 # A load for a request is reported only after this long, so that readiness does not flap with each cold one.
 _QUIET_SECONDS = 1
 _WRITER_SECONDS = 5
+_FATAL_TO_A_WORKER = (Kind.CRASHED, Kind.TIMEOUT)
 
 
 OnHarm = Callable[[Instance, Failure], None]
-LoadInstance = Callable[
-    [ModelSpec, torch.device, Mapping[str, Model], Callable[[Stage], None], float], Instance
-]
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """For a model that is to run in processes of its own."""
+
+    spec: ModelSpec
+    devices: Sequence[torch.device]
+    """One for each replica."""
+    peers: Mapping[str, Model]
+    on_harm: OnHarm
+    may_tune: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,8 +76,7 @@ class LoadContext:
     device: torch.device
     journal: Journal
     guard: WriteGuard
-    load_isolated: Callable[..., Instance]
-    """Takes an `OnHarm`, and then the arguments of `load_model`."""
+    load_isolated: Callable[[LoadRequest, OnStage, float], Replicas]
 
 
 class Loader:
@@ -82,7 +93,7 @@ class Loader:
     ) -> None:
         self._config, self._store, self._admission, self._calls = config, store, admission, calls
         self._journal, self._guard, self._context = context.journal, context.guard, context
-        self._load_isolated: LoadInstance = partial(context.load_isolated, on_harm)
+        self._on_harm = on_harm
         self.requests_may_run = threading.Event()
         self.requests_may_run.set()
 
@@ -113,18 +124,19 @@ class Loader:
             claim = self.claim_for(spec, peers, isolated=isolated)
             held.callback(self._admission.settle, claim)
             self._find_room(claim, record, may_wait=waited < spec.load_timeout)
+            self._try_replacement_apart(claim, peers, mark, record, held)
 
             started, private = time.monotonic(), private_bytes()
-            loaded = self._attempt(claim, peers, mark, record, held)
-            held.callback(loaded.close)
+            replicas = self._load_replicas(claim, peers, mark, record, held)
+            held.callback(replicas.close)
             revision = Revision(
-                loaded,
-                _kept(claim, loaded),
+                replicas,
+                _kept(claim, replicas.first),
                 mark,
                 self._calls,
                 peers,
                 revision_id(spec, snapshot, peers.ids()),
-                self._keep_mapped(loaded, claim.size, files),
+                self._keep_mapped(replicas, claim.size, files),
                 self.harm_warning(spec, mark),
                 warnings,
                 load_seconds=round(time.monotonic() - started, 3),
@@ -183,39 +195,64 @@ class Loader:
         if not self._store.wait_until_closed(leaving, claim.spec.load_timeout):
             raise Postponed
 
-    def _attempt(self, claim: Claim, peers: Peers, mark: str, record: Path, held: ExitStack) -> Instance:
-        spec, device = claim.spec, claim.device
-        models = peers.models()
+    def _try_replacement_apart(
+        self, claim: Claim, peers: Peers, mark: str, record: Path, held: ExitStack
+    ) -> None:
+        """A load that crashed or hung in the worker would take the version that serves with it.
 
-        def note_harm(failure: Failure) -> None:
-            self._journal.marks.note_harm(mark, failure := replace(failure, model=spec.name))
-            log_failures([failure])
+        Any other failure is left to the real load, since it may come from being in another process.
+        """
+        spec, serving = claim.spec, self._store[claim.spec.name].revision
+        if claim.is_isolated or not serving or serving.mark == mark or not may_be_isolated(spec):
+            return
+        request = LoadRequest(spec, [claim.device], peers.models(), lambda *_: None, may_tune=False)
+        outcome = self._attempt(claim, partial(self._context.load_isolated, request), record, held)
+        if isinstance(outcome, Replicas):
+            outcome.close()
+        elif fatal := [one for one in outcome if one.kind in _FATAL_TO_A_WORKER and one != NO_PROCESS]:
+            raise LoadError(*fatal)
 
-        def load(on_stage: Callable[[Stage], None], tune_until: float) -> Instance:
-            if claim.is_isolated:
-                return self._load_isolated(spec, device, models, on_stage, tune_until)
-            with (
-                torch_defaults_kept(note_harm, "load", stop=may_be_isolated(spec))
-                if spec.runs_users_code
-                else nullcontext()
-            ):
-                return load_model(spec, device, models, on_stage, tune_until)
-
-        def try_once() -> Instance | list[Failure]:
-            attempt = Attempt(spec, load)
-            with self._journal.watch(record) as output:
-                outcome = attempt.outcome(self._beat(spec.name), output)
-            if attempt.has_timed_out:
-                self._admission.settle(claim)
-                attempt.clean_up_after(held.pop_all().close)
-            return outcome
-
-        outcome = try_once()
+    def _load_replicas(
+        self, claim: Claim, peers: Peers, mark: str, record: Path, held: ExitStack
+    ) -> Replicas:
+        spec, load = claim.spec, partial(self._load_in_worker, claim, peers.models(), mark)
+        if claim.is_isolated:
+            devices = spread(spec, claim.device, claim.size.replicas)
+            load = partial(
+                self._context.load_isolated, LoadRequest(spec, devices, peers.models(), self._on_harm)
+            )
+        outcome = self._attempt(claim, load, record, held)
         if isinstance(outcome, list) and self._make_room_on_device(claim, outcome):
             log.warning("loadbay: %s ran out of device memory, and gets one more try", spec.name)
-            outcome = try_once()
+            outcome = self._attempt(claim, load, record, held)
         if isinstance(outcome, list):
-            raise LoadError(*self._with_holders(outcome, device))
+            raise LoadError(*self._with_holders(outcome, claim.device))
+        return outcome
+
+    def _load_in_worker(
+        self, claim: Claim, peers: Mapping[str, Model], mark: str, on_stage: OnStage, deadline: float
+    ) -> Replicas:
+        spec = claim.spec
+
+        def note_harm(failure: Failure) -> None:
+            failure = replace(failure, model=spec.name)
+            self._journal.marks.note_harm(mark, failure)
+            log_failures([failure])
+
+        def load(_: int, on_stage: OnStage, tune_until: float) -> Instance:
+            guard = torch_defaults_kept(note_harm, "load", stop=may_be_isolated(spec))
+            with guard if spec.runs_users_code else nullcontext():
+                return load_model(spec, claim.device, peers, on_stage, tune_until)
+
+        return load_replicas(1, load, on_stage, deadline)
+
+    def _attempt(self, claim: Claim, load: Load, record: Path, held: ExitStack) -> Replicas | list[Failure]:
+        attempt = Attempt(claim.spec, load)
+        with self._journal.watch(record) as output:
+            outcome = attempt.outcome(self._beat(claim.spec.name), output)
+        if attempt.has_timed_out:
+            self._admission.settle(claim)
+            attempt.clean_up_after(held.pop_all().close)
         return outcome
 
     def _make_room_on_device(self, claim: Claim, failures: Sequence[Failure]) -> bool:
@@ -254,11 +291,11 @@ class Loader:
             raise Postponed
         return files
 
-    def _keep_mapped(self, loaded: Instance, size: Estimate, files: list[GuardedFile]) -> list[GuardedFile]:
+    def _keep_mapped(self, replicas: Replicas, size: Estimate, files: list[GuardedFile]) -> list[GuardedFile]:
         """A write to a file that the model has copied cannot harm it."""
-        spec = loaded.spec
+        spec = replicas.first.spec
         if spec.file and not (size.shared and len(files) == 1):
-            mapped = {mapping.path for mapping in file_mappings(loaded.pid)}
+            mapped = {mapping.path for mapping in file_mappings(replicas.first.pid)}
             paths = {path for path in weight_files(spec) if str(path.resolve()) in mapped}
             for file in files:
                 if file.path not in paths:
@@ -267,7 +304,7 @@ class Loader:
                 self._guard.take(path) for path in paths
             ]
         for file in files:
-            file.loaded(loaded.move_to_copy)
+            file.loaded(replicas.move_to_copy)
         return files
 
     def _with_holders(self, failures: Iterable[Failure], device: torch.device) -> list[Failure]:

@@ -14,7 +14,6 @@ from loadbay.config.reader import read_entry
 from loadbay.crash.fingerprint import source_files
 from loadbay.crash.marks import mark_of
 from loadbay.failures import Failure, Kind, LoadError, by_model, diagnose, errors, human_bytes, traceback_text
-from loadbay.host.shared_process import NeedsOwnProcess
 from loadbay.lifecycle.admission import Admission
 from loadbay.lifecycle.entries import Entries, is_same_entry
 from loadbay.lifecycle.file_watcher import FileWatcher
@@ -24,14 +23,16 @@ from loadbay.lifecycle.load_queue import LoadQueue, Postponed
 from loadbay.lifecycle.loader import LoadContext, Loader
 from loadbay.lifecycle.model_files import Snapshot, take_snapshot
 from loadbay.lifecycle.peers import Peers
+from loadbay.lifecycle.replicas import Instance
 from loadbay.lifecycle.retries import Retries
-from loadbay.lifecycle.revision import Instance, Lease, Revision
+from loadbay.lifecycle.revision import Lease, Revision
 from loadbay.lifecycle.running_calls import RunningCalls
 from loadbay.lifecycle.splits import pick, shares_of
 from loadbay.lifecycle.store import ModelStore, Slot
 from loadbay.preflight import Findings
 from loadbay.runtime.cuda_context import spoilt_context
 from loadbay.runtime.reclaim import reclaim
+from loadbay.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.sources.downloads import Downloads, with_urls
 from loadbay.telemetry.failure_log import log_failures
 from loadbay.telemetry.tags import about
@@ -173,7 +174,12 @@ class ModelManager:
         self.note_harm(revision, failure)
         if revision.is_isolated:
             self._restarts.ended(revision.spec.name)
-        if revision.may_be_isolated or revision.is_stuck:
+        if revision.is_isolated and not revision.is_stuck:  # Its other replicas serve on.
+            for pipeline in self.store.with_pipelines(revision)[1:]:  # One may have kept the lost module.
+                self.store.withdraw(pipeline)
+            self.update_pipelines(revision.spec.name, has_changed=False)
+            self._queue.put([revision.spec.name], first=True, again=True)
+        elif revision.may_be_isolated or revision.is_stuck:
             self.store.withdraw(revision)
             self.load([revision.spec.name], first=True)
 
@@ -206,7 +212,7 @@ class ModelManager:
     def _instance_harmed(self, instance: Instance, failure: Failure) -> None:
         with self._one_harm:  # Both a caller and the process's watcher tell of a death.
             for revision in self.store.open_revisions():
-                if getattr(revision, "loaded", None) is instance:
+                if revision.replicas.lose(instance):
                     self.harmed(revision, failure)
 
     def _load(self, name: str, waited: float) -> bool:
@@ -296,7 +302,8 @@ class ModelManager:
         )
         serving = self.store[name].revision
         if serving and not is_new and is_same_entry(serving.spec, spec) and not self._is_outdated(serving):
-            return  # The load before this one has already seen the change.
+            self._restart_lost_replicas(name)  # Or else the load before this one has seen the change.
+            return
         self.store.begin_load(name)
         revision = self._loader.load(spec, self._lease_peers(spec), files, verify=is_new, waited=waited)
         revision.downloads.push(downloads.pop_all())
@@ -312,6 +319,15 @@ class ModelManager:
         if self._has_old_peer(revision):
             self._queue.put([name], again=True)
         self.update_pipelines(name, has_changed=is_new)
+
+    def _restart_lost_replicas(self, name: str) -> None:
+        if not (lease := self.store.lease(name)):
+            return
+        with lease:
+            replicas = lease.revision.replicas
+            if len(replicas.running) < replicas.wanted:
+                replicas.load_missing(lambda _: None, time.monotonic() + lease.revision.spec.load_timeout)
+                self.store.show_replicas(name)
 
     def _is_outdated(self, revision: Revision) -> bool:
         harm = self._journal.marks.harm(revision.mark)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from loadbay.lifecycle.splits import pick
@@ -70,14 +71,14 @@ class _Peer:
     def __getattr__(self, name: str) -> Any:
         model = (revision := self.__choice.revision).loaded.model
         if isinstance(getattr(type(model), name, None), property):
-            return _locked(revision, getattr)(model, name)
+            return _locked(revision, getattr, name)
         value = getattr(model, name)
         is_method = inspect.ismethod(value) or (revision.is_isolated and name != "module" and callable(value))
-        return _locked(revision, value) if is_method else value
+        return partial(_locked, revision, _call_method, name) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         for revision in self.__choice.shares:
-            _locked(revision, setattr)(revision.loaded.model, name, value)
+            _locked(revision, setattr, name, value)
 
 
 def _peer_class(model_class: type) -> type[_Peer]:
@@ -90,10 +91,12 @@ def _peer_class(model_class: type) -> type[_Peer]:
     return type("Peer", (_Peer,), special) if special else _Peer
 
 
-def _locked(revision: Revision, method: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with revision.calls.running(revision):
-            revision.uses.choose()
-            return method(*args, **kwargs)
+def _locked(revision: Revision, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`action` is given the model of a replica that is free."""
+    with revision.calls.running(revision) as call:
+        revision.uses.choose()
+        return action(call.replica.instance.model, *args, **kwargs)
 
-    return call
+
+def _call_method(model: Model, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(model, name)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The calls that are running models now: one thread in each model, and each call with a deadline."""
+"""The calls that are running models now: one thread in each replica, and each call with a deadline."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from loadbay.lifecycle.request_errors import InferenceTimeout
+from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.runtime.interruption import interrupt
 from loadbay.runtime.torch_defaults import torch_defaults_kept
 from loadbay.telemetry.progress import on_progress
@@ -19,6 +19,7 @@ from loadbay.telemetry.progress import on_progress
 if TYPE_CHECKING:
     from loadbay.crash.call_table import CallTable
     from loadbay.failures import Failure
+    from loadbay.lifecycle.replicas import Replica
     from loadbay.lifecycle.revision import Revision
 
 _LOCK_POLL_SECONDS = 0.05
@@ -29,12 +30,13 @@ class Interrupted(BaseException):
 
 
 class RevisionIsStuck(InferenceTimeout):
-    """Another thread's call has timed out inside the revision, and may never leave it."""
+    """Other threads' calls have ended the revision's processes, or timed out and may never leave it."""
 
 
 @dataclass(eq=False)
 class Call:
     revision: Revision
+    replica: Replica
     thread: int
     started: float
     deadline: float
@@ -70,20 +72,27 @@ class RunningCalls:
 
     @contextmanager
     def running(
-        self, revision: Revision, on_timeout: Callable[[InferenceTimeout], None] | None = None
-    ) -> Iterator[Call | None]:
-        """Give this thread the model. If the worker dies meanwhile, the model is a suspect."""
+        self,
+        revision: Revision,
+        on_timeout: Callable[[InferenceTimeout], None] | None = None,
+        shared: Replica | None = None,
+    ) -> Iterator[Call]:
+        """Give this thread a replica of the model. If the worker dies meanwhile, the model is a suspect.
+
+        `shared` is a language model's replica, which needs no lock, and in which generations have begun.
+        """
         thread = threading.get_ident()
         outer = self._innermost.get(thread)
-        self._acquire(revision, outer)
+        replica = shared or self._take_replica(revision, outer)
         try:
-            _refuse_if_stuck(revision)
+            now = time.monotonic()
+            call = Call(
+                revision, replica, thread, now, self._deadline(revision, now, outer), outer, on_timeout
+            )
             if on_progress.get(None):  # A warm-up runs under its load's own timeout and record.
                 with self._torch_defaults_kept(revision):
-                    yield None
+                    yield call
                 return
-            now = time.monotonic()
-            call = Call(revision, thread, now, self._deadline(revision, now, outer), outer, on_timeout)
             with self._lock:
                 self._set(thread, call)
             try:
@@ -97,8 +106,8 @@ class RunningCalls:
                 if call.has_timed_out or (outer and outer.has_timed_out):
                     raise Interrupted
         finally:
-            if revision.call_lock:
-                revision.call_lock.release()
+            if not shared:
+                revision.replicas.give_back(replica)
 
     def renew(self, call: Call) -> None:
         """Each part of a stream restarts the default timeout, as it restarts TorchServe's own."""
@@ -130,7 +139,7 @@ class RunningCalls:
         owner = next(call for call in reversed(chain) if call.deadline == innermost.deadline)
         culprit = next(call for call in chain if now - call.started >= (now - owner.started) / 2)
         for call in culprit.chain():
-            call.has_timed_out = call.revision.is_stuck = True
+            call.has_timed_out = call.replica.is_lost = True
         # A peer that is not to blame may finish its call, within its own timeout.
         innocent, outer = chain[: chain.index(culprit)], None
         for call in reversed(innocent):
@@ -143,14 +152,15 @@ class RunningCalls:
         own = started + (revision.spec.timeout or self._default_timeout)
         return min(own, outer.deadline if outer else math.inf)
 
-    def _acquire(self, revision: Revision, outer: Call | None) -> None:
-        lock = revision.call_lock
-        if lock is None or lock.acquire(blocking=False):
-            return
+    def _take_replica(self, revision: Revision, outer: Call | None) -> Replica:
+        if replica := revision.replicas.take(0):
+            return replica
         try:
             if outer:
                 outer.is_waiting = True
-            while not lock.acquire(timeout=_LOCK_POLL_SECONDS):
+            while True:
+                if replica := revision.replicas.take(_LOCK_POLL_SECONDS):
+                    return replica
                 _refuse_if_stuck(revision)
                 if outer and outer.deadline < time.monotonic() + 2 * _LOCK_POLL_SECONDS:
                     name = outer.revision.spec.name
@@ -181,4 +191,4 @@ class RunningCalls:
 
 def _refuse_if_stuck(revision: Revision) -> None:
     if revision.is_stuck:
-        raise RevisionIsStuck(f"{revision.spec.name} has passed its timeout in another request.")
+        raise RevisionIsStuck(f"{revision.spec.name} has crashed or passed its timeout in another request.")

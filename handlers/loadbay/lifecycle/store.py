@@ -12,9 +12,9 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from loadbay.failures import Failure, Kind, errors, traceback_text
+from loadbay.host.mappings import unmapping
 from loadbay.lifecycle.harm import is_to_be_isolated
 from loadbay.lifecycle.load_checks import upstream_failure
-from loadbay.lifecycle.mappings import unmapping
 from loadbay.lifecycle.revision import Lease, Revision
 from loadbay.lifecycle.revision_id import revision_id
 from loadbay.lifecycle.splits import leads_to, state_of
@@ -96,6 +96,7 @@ class Slot:
             entry["isolated"] = (
                 self.revision.is_isolated if self.revision else is_to_be_isolated(self.spec, self.harm)
             )
+            entry["replicas"] = len(self.revision.replicas.running) if self.revision else 0
         if self.spec and self.spec.load == "lazy":
             entry["evictions"] = self.evictions
         if self.progress:
@@ -274,6 +275,9 @@ class ModelStore(Mapping[str, Slot]):
 
     def show_harm(self, name: str, warning: Failure | None) -> None:
         self._update(name, harm=warning)
+
+    def show_replicas(self, name: str) -> None:
+        self._update(name)
 
     def show_progress(self, name: str, progress: Mapping[str, int]) -> None:
         self._update(name, progress=progress)

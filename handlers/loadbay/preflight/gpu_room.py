@@ -27,7 +27,11 @@ class GpuRoom:
         for owned in self._owned_by_each_worker():
             seen = owned if self._config.document.gpus_per_worker else list(self._free)
             if (index := fixed_gpu(spec, len(seen))) is not None:
-                copies.update(seen[index : index + 1])
+                copies.update(seen[index : index + 1] * wanted.replicas)
+            elif wanted.replicas > 1:
+                turns = owned if self._config.document.gpus_per_worker else self._pool
+                start = turns.index(owned[0])
+                copies.update(turns[(start + number) % len(turns)] for number in range(wanted.replicas))
             elif backend_for(spec).uses_ranks:
                 copies.update(owned[: wanted.ranks])
             else:

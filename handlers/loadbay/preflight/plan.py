@@ -25,6 +25,9 @@ __all__ = ["Estimate", "Plan", "estimate", "make_plan"]
 # The proportional set sizes of an idle TorchServe 0.12: a worker that has imported torch, and the JVM.
 WORKER_BYTES = 174 << 20
 FRONTEND_BYTES = 172 << 20
+# What a fork server adds to the worker that it was copied from, and what each of its children adds to that.
+FORK_SERVER_BYTES = 32 << 20
+PROCESS_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,11 @@ class Row:
     lazy: bool
     copies: int
     """One for each process that holds it, one if mapped, and none if an earlier model maps the same file."""
-    processes: int = 0
-    """One in each worker, for an isolated model."""
+    workers: int
 
     @property
     def process_total(self) -> int:
-        return self.estimate.process_bytes * self.processes
+        return self.estimate.process_bytes * self.workers
 
     @property
     def total(self) -> int:
@@ -49,7 +51,10 @@ class Row:
         size = self.estimate
         cache = {"cache_bytes": size.cache_bytes} if size.cache_bytes else {}
         process = {"process_bytes": size.process_bytes} if size.process_bytes else {}
-        return {"bytes": size.bytes, "device": size.device, "shared": size.shared, **cache, **process}
+        replicas = {"replicas": size.replicas} if size.replicas > 1 else {}
+        return (
+            {"bytes": size.bytes, "device": size.device, "shared": size.shared} | cache | process | replicas
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Plan:
     models: Mapping[str, Row]
     room: Room
     budget: int | None
+    fork_servers: int
     failures: tuple[Failure, ...] = ()
 
     @property
@@ -66,7 +72,7 @@ class Plan:
 
     @property
     def runtime_bytes(self) -> int:
-        return FRONTEND_BYTES + WORKER_BYTES * self.processes
+        return FRONTEND_BYTES + WORKER_BYTES * self.processes + FORK_SERVER_BYTES * self.fork_servers
 
     @property
     def required_bytes(self) -> int:
@@ -92,11 +98,14 @@ class Plan:
 def estimate(spec: ModelSpec, device: str | None = None, isolated: bool | None = None) -> Estimate:
     """For a model that passed its check. `device` is `cpu` or `cuda`, once it has been placed.
 
-    `isolated` says whether it runs in a process of its own. Left out, that follows its `isolate`.
+    `isolated` says whether it runs in a process of its own. Left out, that follows its entry.
     """
     size = _estimate_weights(spec, device)
-    has_process = spec.isolate if isolated is None else isolated
-    return replace(size, process_bytes=WORKER_BYTES) if has_process else size
+    if not (spec.wants_process if isolated is None else isolated):
+        return size
+    replicas = spec.replicas or backend_for(spec).default_replicas(spec)
+    own_interpreter = WORKER_BYTES if spec.install_requirements else 0
+    return replace(size, replicas=replicas, process_bytes=PROCESS_BYTES * replicas + own_interpreter)
 
 
 def _estimate_weights(spec: ModelSpec, device: str | None) -> Estimate:
@@ -121,7 +130,8 @@ def make_plan(config: Config) -> Plan:
     A lazy model needs room beside the eager ones only, since other lazy ones are evicted for it.
     """
     workers, room, budget = count_workers(config), free_memory(), config.settings.memory_budget
-    plan = Plan(workers, {}, room, budget)
+    has_processes = any(spec.wants_process for spec in config.specs.values())
+    plan = Plan(workers, {}, room, budget, workers.count if has_processes else 0)
     rows, failures = {}, []
     listed: set[object] = set()
     mapped: set[object] = set()
@@ -130,9 +140,8 @@ def make_plan(config: Config) -> Plan:
         failures.append(no_room_to_start(plan.runtime_bytes, room, workers, config))
     for spec, wanted in _estimates(sorted(config.specs.values(), key=lambda spec: spec.load == "lazy")):
         key, lazy = wanted.pages or spec.name, spec.load == "lazy"
-        copies = 1 if wanted.shared else workers.count * wanted.ranks
-        processes = workers.count if wanted.process_bytes else 0
-        rows[spec.name] = row = Row(wanted, lazy, 0 if key in listed else copies, processes)
+        copies = 1 if wanted.shared else workers.count * wanted.copies
+        rows[spec.name] = row = Row(wanted, lazy, 0 if key in listed else copies, workers.count)
         listed.add(key)
         if wanted.bytes and wanted.device == "cuda":
             for failure in gpus.take(spec, wanted, keep=not lazy):

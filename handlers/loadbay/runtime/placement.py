@@ -52,6 +52,19 @@ def place(spec: ModelSpec, assigned: torch.device, peers: Iterable[Model] = ()) 
     return next((peer.device for peer in peers if peer.device in owned), None) or max(owned, key=usable_bytes)
 
 
+def spread(spec: ModelSpec, first: torch.device, replicas: int) -> list[torch.device]:
+    """A device for each replica. Unless the model names its GPU, they take them in turn, as workers do."""
+    visible = torch.cuda.device_count() if first.type == "cuda" else 0
+    if not visible or fixed_gpu(spec, visible) is not None:
+        return [first] * replicas
+    gpus = list(range(min(visible, spec.document.gpus_per_worker or visible)))
+    listed = spec.document.frontend("deviceIds", [])
+    if first.index in listed and not spec.document.gpus_per_worker:
+        gpus = [gpu for gpu in gpus if gpu in listed]
+    start = gpus.index(first.index)
+    return [torch.device("cuda", gpus[(start + number) % len(gpus)]) for number in range(replicas)]
+
+
 def usable_bytes(gpu: torch.device) -> int:
     """What the device has free, and what this process's pool holds idle on it."""
     idle = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)

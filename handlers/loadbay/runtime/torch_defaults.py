@@ -3,14 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache, wraps
 from typing import Any
 
 import torch
 
-from loadbay.failures import Failure, Stage
-from loadbay.host.shared_process import needs_own_process, process_guarded
+from loadbay.failures import Failure, Kind, Stage
 
 _IS_UNCHANGED: dict[str, Callable[[Any], bool]] = {
     "set_default_dtype": lambda dtype: dtype == torch.get_default_dtype(),
@@ -21,20 +20,34 @@ _IS_UNCHANGED: dict[str, Callable[[Any], bool]] = {
 _thread = threading.local()
 
 
+class NeedsOwnProcess(BaseException):
+    """Stops the code that was about to make the change. `except Exception` there does not catch it."""
+
+
+@dataclass
+class _Guard:
+    stops: bool
+    changes: set[str] = field(default_factory=set)
+    failure: Failure | None = None
+
+
 @contextmanager
 def torch_defaults_kept(report: Callable[[Failure], None], stage: Stage, *, stop: bool) -> Iterator[None]:
     """With `stop`, a change raises `NeedsOwnProcess` and is not made. Without, it is undone afterwards."""
     _patch_setters()
-    outer, dtype = getattr(_thread, "changes", None), torch.get_default_dtype()
-    changes = _thread.changes = set[str]()
-    with process_guarded(lambda failure: report(replace(failure, stage=stage)), stop=stop):
-        try:
-            yield
-        finally:
-            _thread.changes = None
-            if changes:
-                _restore(changes, dtype)
-            _thread.changes = outer
+    outer, dtype = getattr(_thread, "guard", None), torch.get_default_dtype()
+    guard = _thread.guard = _Guard(stop)
+    try:
+        yield
+    finally:
+        _thread.guard = None
+        if guard.changes:
+            _restore(guard.changes, dtype)
+        _thread.guard = outer
+        if guard.failure:
+            report(replace(guard.failure, stage=stage))
+    if guard.failure and stop:
+        raise NeedsOwnProcess  # The code has caught it after all.
 
 
 def _restore(changes: set[str], dtype: torch.dtype) -> None:
@@ -56,12 +69,14 @@ def _guarded(name: str, setter: Callable[..., None]) -> Callable[..., None]:
     @wraps(setter)
     def guarded(*args: Any, **kwargs: Any) -> None:
         value = next(iter([*args, *kwargs.values()]), None)
-        if (changes := getattr(_thread, "changes", None)) is not None and not _IS_UNCHANGED[name](value):
-            needs_own_process(
-                f"It called torch.{name}({value}), which would change other models' answers.",
-                "Give its tensors a `dtype` and a `device` of their own instead.",
-            )
-            changes.add(name)
+        guard = getattr(_thread, "guard", None)
+        if guard and not _IS_UNCHANGED[name](value):
+            message = f"It called torch.{name}({value}), which would change other models' answers."
+            hint = "Give its tensors a `dtype` and a `device` of their own instead."
+            guard.failure = guard.failure or Failure(Kind.CONFIG_INVALID, message, hint=hint)
+            if guard.stops:
+                raise NeedsOwnProcess
+            guard.changes.add(name)
         setter(*args, **kwargs)
 
     return guarded

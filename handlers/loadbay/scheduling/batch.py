@@ -14,13 +14,13 @@ from loadbay.answer import Answer, as_response_says, encode_parts
 from loadbay.backends.handler.errors import refusal_answer
 from loadbay.backends.handler.rows import Row
 from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
-from loadbay.host.shared_process import NeedsOwnProcess
+from loadbay.failures.request_errors import InferenceFailure, RequestError
 from loadbay.lifecycle.load_sequence import Loaded
-from loadbay.lifecycle.request_errors import InferenceFailure, RequestError
 from loadbay.lifecycle.running_calls import Interrupted
 from loadbay.model import BadRequest, Request, Response, infer, safe_batches
 from loadbay.runtime.placement import pinned
 from loadbay.runtime.reclaim import reclaim
+from loadbay.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.scheduling.job import Outcome
 from loadbay.tasks.warmup import keeps
 
@@ -156,7 +156,8 @@ class _Batch:
         except (Interrupted, NeedsOwnProcess):
             raise
         except BaseException as error:  # SystemExit and KeyboardInterrupt too
-            again = [index for index in indices if index not in self._begun]
+            may_run_again = self._loaded.task.may_run_again
+            again = [index for index in indices if may_run_again and index not in self._begun]
             if not _is_expected(error) and (may_retry or len(indices) > 1) and _shortages(error):
                 self._to_run_with_more_room += again
             elif len(indices) > 1:
@@ -171,10 +172,7 @@ class _Batch:
         name = self._loaded.spec.name
         if not _is_expected(error):
             log.error("loadbay: %s failed on a request%s", name, traceback_text(error))
-        outcome = refusal_answer(error) or outcome_of(name, error)
-        if isinstance(outcome, InferenceFailure):
-            outcome.status = self._loaded.task.failure_status
-        self._deliver(index, outcome)
+        self._deliver(index, refusal_answer(error) or outcome_of(name, error))
 
 
 def _is_expected(error: BaseException) -> bool:

@@ -79,7 +79,7 @@ class Dispatcher:
 
     def removed(self, name: str) -> None:
         if queue := self._queues.get(name):
-            queue.release_runner()
+            queue.release_runners()
 
     def close(self) -> None:
         self._stopping.set()

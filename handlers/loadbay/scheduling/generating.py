@@ -1,19 +1,20 @@
-"""The requests for which one revision of a language model is generating."""
+"""The requests for which one replica of a language model is generating."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, cast
 
+from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout
 from loadbay.host.thread_count import use_threads
-from loadbay.lifecycle.request_errors import InferenceFailure, InferenceTimeout
 from loadbay.model import BadRequest
 from loadbay.scheduling.batch import outcome_of
 from loadbay.scheduling.stream import PlainText, Stream, TextInParts
 from loadbay.tasks import Answer
 
 if TYPE_CHECKING:
+    from loadbay.lifecycle.replicas import Replica
     from loadbay.lifecycle.revision import Lease
     from loadbay.scheduling.job import Job, Outcome
     from loadbay.scheduling.model_queue import QueueContext
@@ -28,12 +29,15 @@ class Generating:
     def __init__(
         self,
         lease: Lease,
-        task: TextGeneration,
+        replica: Replica,
         finish: Callable[[Job, Outcome], None],
         context: QueueContext,
+        cpu_user: Hashable,
     ) -> None:
-        self.revision, self._lease, self._task = lease.revision, lease, task
+        self.revision, self._lease, self.replica = lease.revision, lease, replica
+        self._task = cast("TextGeneration", replica.instance.generator)
         self._name, self._finish, self._context = lease.revision.spec.name, finish, context
+        self._cpu_user = cpu_user
         self._streams: dict[Job, tuple[Stream, float]] = {}
         """Each with the time at which it began."""
 
@@ -62,12 +66,12 @@ class Generating:
         if not self._streams:
             return
         cpus, started = self._context.cpus, time.monotonic()
-        with self.revision.calls.running(self.revision, on_timeout):
-            use_threads(cpus.begin(self._name))
+        with self.revision.calls.running(self.revision, on_timeout, self.replica):
+            use_threads(cpus.begin(self._cpu_user))
             try:
                 self._task.scheduler.step()
             finally:
-                cpus.end(self._name, seconds := time.monotonic() - started, seconds)
+                cpus.end(self._cpu_user, seconds := time.monotonic() - started, seconds)
         for job, (stream, began) in list(self._streams.items()):
             if job.outcome is None:
                 self._pass_on(job, stream, began)
@@ -85,7 +89,7 @@ class Generating:
     def close(self) -> None:
         with self._lease:
             unfinished = [one for stream, _ in self._streams.values() for one in stream.generations]
-            if unfinished and not self.revision.is_withdrawn:
+            if unfinished and not (self.revision.is_withdrawn or self.replica.is_lost):
                 self._task.scheduler.drop(unfinished)
             self._streams.clear()
 

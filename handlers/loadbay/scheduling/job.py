@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from loadbay.answer import Answer
-from loadbay.lifecycle.request_errors import RequestError
+from loadbay.failures.request_errors import RequestError
 from loadbay.model import BadRequest, Request
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ class Job:
     request: Request
     generate: Callable[[TextGeneration], Stream] | None = None
     """For a route that only a language model can answer: starts its generations."""
+    version: str | None = None
+    """Of an existing archive, if the URL names one. Another may replace it while the job waits."""
     arrived: float = field(default_factory=time.monotonic)
     parts: deque[Answer] = field(default_factory=deque)
     """What may be sent before the outcome. They are all here by the time that there is one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -14,19 +15,21 @@ from typing import TYPE_CHECKING
 from loadbay.answer import Answer
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.failures import Failure, traceback_text
-from loadbay.host.shared_process import NeedsOwnProcess
-from loadbay.host.thread_count import use_threads
-from loadbay.lifecycle.load_sequence import Loaded
-from loadbay.lifecycle.oom_details import with_holders
-from loadbay.lifecycle.request_errors import (
+from loadbay.failures.request_errors import (
     InferenceFailure,
     InferenceTimeout,
     ModelBusy,
     ModelLoadFailure,
     ModelLoading,
+    ModelNotFound,
+    NeverRan,
 )
+from loadbay.host.thread_count import use_threads
+from loadbay.lifecycle.load_sequence import Loaded
+from loadbay.lifecycle.oom_details import with_holders
 from loadbay.lifecycle.running_calls import Interrupted, RevisionIsStuck
 from loadbay.model import BadRequest
+from loadbay.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.scheduling.batch import outcome_of, run_batch
 from loadbay.scheduling.generating import Generating
 from loadbay.scheduling.isolated import Isolated
@@ -69,6 +72,21 @@ class QueueContext:
     """Called before a failure is answered, so that the round which answers it can restart the worker."""
 
 
+@dataclass(eq=False)
+class _Lane:
+    """Takes batches from the queue on a thread. A model has one for each replica."""
+
+    number: int
+    runner: Runner | None = None
+    is_draining: bool = False
+    has_batch: bool = False
+
+    def stop_runner(self) -> None:
+        if runner := self.runner:
+            self.runner = None
+            runner.stop()
+
+
 class ModelQueue:
     def __init__(self, name: str, context: QueueContext) -> None:
         self._name, self._context = name, context
@@ -76,8 +94,7 @@ class ModelQueue:
         """The requests that wait or run."""
         self._waiting: deque[Job] = deque()
         self._batch_size = context.batch_size
-        self._runner: Runner | None = None
-        self._is_draining = False
+        self._lanes = [_Lane(0)]
         self._lock = threading.Lock()
 
     @property
@@ -108,32 +125,38 @@ class ModelQueue:
 
     def close(self) -> None:
         with self._lock:
-            if runner := self._runner:
-                self._runner = None
-                runner.stop()
+            for lane in self._lanes:
+                lane.stop_runner()
 
-    def release_runner(self) -> None:
+    def release_runners(self) -> None:
         """For a model that has been removed. A runner that is still at work goes back by itself."""
         with self._lock:
-            if self._runner and not self._is_draining:
-                self._runner.stop()
-                self._runner = None
+            for lane in self._lanes:
+                if not lane.is_draining:
+                    lane.stop_runner()
+
+    def _open_lanes(self) -> list[_Lane]:
+        revision = self._context.manager.store[self._name].revision
+        count = revision.replicas.wanted if revision else 1
+        self._lanes += map(_Lane, range(len(self._lanes), count))
+        return self._lanes[:count]
 
     def _start(self) -> None:
-        if self._waiting and not self._is_draining:
-            self._runner = self._runner or self._context.runners.take()
-            self._is_draining = True
-            self._runner.run(partial(self._drain, self._runner))
+        idle = [lane for lane in self._open_lanes() if not lane.is_draining]
+        for lane in idle[: len(self._waiting)]:
+            lane.runner = lane.runner or self._context.runners.take()
+            lane.is_draining = True
+            lane.runner.run(partial(self._drain, lane, lane.runner))
 
-    def _drain(self, runner: Runner) -> None:
+    def _drain(self, lane: _Lane, runner: Runner) -> None:
         generating: list[Generating] = []
         try:
             with about(self._name):
-                while self._has_work(runner, generating):
+                while self._has_work(lane, runner, generating):
                     if self._waiting:
-                        self._serve_waiting(generating)
+                        self._serve_waiting(lane, generating)
                     for one in generating:
-                        self._step(one, generating)
+                        self._step(lane, one, generating)
                     generating[:] = [one for one in generating if not one.close_if_done()]
         except Interrupted:
             pass  # Another runner has taken over.
@@ -141,41 +164,54 @@ class ModelQueue:
             for one in generating:
                 one.close()
 
-    def _has_work(self, runner: Runner, generating: Sequence[Generating]) -> bool:
+    def _has_work(self, lane: _Lane, runner: Runner, generating: Sequence[Generating]) -> bool:
         with self._lock:
-            if self._runner is not runner:
+            if lane.runner is not runner:
                 return False
-            if self._waiting or generating:
+            lane.has_batch = False
+            if generating or (self._waiting and lane in self._open_lanes()):
                 return True
-            self._is_draining = False
+            lane.is_draining = False
             # A user's code may keep things that only one thread may use.
-            if not (self._spec and self._spec.runs_users_code):
-                self._runner = None
+            if not (self._spec and self._spec.runs_users_code and not self._spec.wants_process):
+                lane.runner = None
                 self._context.runners.give_back(runner)
+            self._start()
             return False
 
     def _take(self, most: int | None) -> list[Job]:
         jobs: list[Job] = []
-        with self._lock:
-            while self._waiting and len(jobs) != most:
-                if (job := self._waiting.popleft()).outcome is None:
-                    jobs.append(job)
+        while self._waiting and len(jobs) != most:
+            if (job := self._waiting.popleft()).outcome is None:
+                jobs.append(job)
         return jobs
 
-    def _serve_waiting(self, generating: list[Generating]) -> None:
+    def _take_batch(self, lane: _Lane, most: int | None) -> list[Job]:
+        """It leaves a share for each other replica that is free."""
+        with self._lock:
+            free = [other for other in self._open_lanes() if other is not lane and not other.has_batch]
+            share = math.ceil(len(self._waiting) / (len(free) + 1))
+            jobs = self._take(min(share, most or share))
+            lane.has_batch = True
+            self._start()
+        return jobs
+
+    def _serve_waiting(self, lane: _Lane, generating: list[Generating]) -> None:
         manager = self._context.manager
         # Generations on an old revision go on meanwhile, since its replacement may need their memory.
         lease = manager.lease(self._name, 0 if generating else self._context.patience)
         if not lease:
             slot = manager.store[self._name]
-            for job in self._take(None) if slot.state == "failed" or not generating else ():
+            with self._lock:
+                refused = self._take(None) if slot.state == "failed" or not generating else []
+            for job in refused:
                 failed = ModelLoadFailure(self._name, slot.all_failures())
                 self.finish(job, failed if slot.state == "failed" else ModelLoading(self._name))
             return
         with lease:
-            jobs = self._take(lease.revision.facts.get("batch_size", self._batch_size))
+            jobs = self._take_batch(lane, lease.revision.facts.get("batch_size", self._batch_size))
             try:
-                self._serve(lease, jobs, generating)
+                self._serve(lane, lease, jobs, generating)
             except NeedsOwnProcess:
                 pass  # The model is loading again, and they run on the new revision.
             except RevisionIsStuck:  # Likewise, once the supervisor has withdrawn this one.
@@ -187,27 +223,36 @@ class ModelQueue:
                 self._fail(jobs, error)
             self._run_again([job for job in jobs if job.outcome is None and not job.is_generating])
 
-    def _serve(self, lease: Lease, jobs: list[Job], generating: list[Generating]) -> None:
+    def _serve(self, lane: _Lane, lease: Lease, jobs: list[Job], generating: list[Generating]) -> None:
         revision = lease.revision
         answered_by = {"X-Model": revision.spec.name, "X-Model-Revision": revision.id}
         for job in jobs:
             job.answered_by = answered_by
         profile = Trace.current.count(len(jobs))
-        if task := revision.loaded.generator:
-            if not generating or generating[-1].revision is not revision:
-                own = self._context.manager.store.share(lease)
-                generating.append(Generating(own, task, self.finish, self._context))
-            generating[-1].start(jobs)
+        if revision.loaded.generator:
+            self._generating_in(lane, lease, generating).start(jobs)
             return
         for job in jobs:
             if job.generate:
                 self.finish(job, Generating.refusal(self._name))
-        if jobs := [job for job in jobs if not job.generate]:
+            elif job.version and job.version != revision.facts.get("version"):
+                self.finish(job, ModelNotFound(f"`{self._name}` no longer has that version."))
+        if jobs := [job for job in jobs if job.outcome is None]:
             with profiled(f"request {self._name}", when=profile):
-                self._compute(revision, jobs)
+                self._compute(lane, revision, jobs)
 
-    def _compute(self, revision: Revision, jobs: list[Job]) -> None:
-        context, loaded, requests = self._context, revision.loaded, [job.request for job in jobs]
+    def _generating_in(self, lane: _Lane, lease: Lease, generating: list[Generating]) -> Generating:
+        running = lease.revision.replicas.running
+        if not running:
+            raise RevisionIsStuck(self._name)
+        replica = running[lane.number % len(running)]
+        if not generating or generating[-1].replica is not replica:
+            own = self._context.manager.store.share(lease)
+            generating.append(Generating(own, replica, self.finish, self._context, lane))
+        return generating[-1]
+
+    def _compute(self, lane: _Lane, revision: Revision, jobs: list[Job]) -> None:
+        context, requests = self._context, [job.request for job in jobs]
 
         def deliver(index: int, outcome: Outcome) -> None:
             if isinstance(outcome, InferenceFailure):
@@ -215,18 +260,20 @@ class ModelQueue:
                 outcome = self._with_holders(outcome, revision)
             elif isinstance(outcome, BadRequest) and revision.device.type == "cuda":
                 context.on_error(revision)  # A class may have caught a CUDA error.
+            elif isinstance(outcome, NeverRan) and call.replica.is_lost:
+                return
             # It may have come from mixed weights, or from a call that was cut short.
-            if not (revision.was_overwritten() or revision.is_stuck):
+            if not (revision.was_overwritten() or call.has_timed_out):
                 self.finish(jobs[index], outcome)
 
         def send_part(index: int, part: Answer) -> bool:
-            if (job := jobs[index]).is_streamed and call:
+            if (job := jobs[index]).is_streamed:
                 revision.calls.renew(call)
             return self._add_part(job, part)
 
-        with revision.calls.running(revision, partial(self._timed_out, jobs, [])) as call:
+        with revision.calls.running(revision, partial(self._timed_out, lane, jobs, [])) as call:
             started, cpu_seconds = time.monotonic(), -time.thread_time()
-            threads = context.cpus.begin(self._name)
+            loaded, threads = call.replica.instance, context.cpus.begin(lane, revision.replicas.wanted)
             revision.uses.choose()
             try:
                 if isinstance(loaded, Isolated):
@@ -236,7 +283,7 @@ class ModelQueue:
                     run_batch(loaded, requests, deliver, send_part)
             finally:
                 seconds = time.monotonic() - started
-                context.cpus.end(self._name, cpu_seconds + time.thread_time(), seconds)
+                context.cpus.end(lane, cpu_seconds + time.thread_time(), seconds)
                 context.on_batch(self._name, [started - job.arrived for job in jobs], seconds)
         is_slow = seconds > _SLOW_SECONDS * len(jobs)
         self._batch_size = 1 if is_slow and _takes_one_at_a_time(revision) else context.batch_size
@@ -257,22 +304,22 @@ class ModelQueue:
                 self._context.on_progress(job)
         return job.outcome is None
 
-    def _step(self, one: Generating, generating: Sequence[Generating]) -> None:
+    def _step(self, lane: _Lane, one: Generating, generating: Sequence[Generating]) -> None:
         try:
-            one.step(partial(self._timed_out, [], generating))
+            one.step(partial(self._timed_out, lane, [], generating))
         except Exception as error:
             self._fail(one.jobs, error)
 
     def _timed_out(
-        self, jobs: Sequence[Job], generating: Sequence[Generating], error: InferenceTimeout
+        self, lane: _Lane, jobs: Sequence[Job], generating: Sequence[Generating], error: InferenceTimeout
     ) -> None:
-        """On the supervisor's thread. The runner may never return, so another takes the queue over."""
+        """On the supervisor's thread. The runner may never return, so another takes its lane over."""
         for job in [*jobs, *(job for one in generating for job in one.jobs)]:
             self.finish(job, error)
-        self._context.cpus.end(self._name, 0, 0)
-        self.close()
+        self._context.cpus.end(lane, 0, 0)
         with self._lock:
-            self._is_draining = False
+            lane.stop_runner()
+            lane.is_draining = lane.has_batch = False
             self._start()
 
     def _run_again(self, jobs: Sequence[Job]) -> None:
@@ -295,7 +342,11 @@ class ModelQueue:
             replace(with_holders(one, revision.device, held)) for one in error.failures
         ]
         message = " ".join(failure.message for failure in failures)
-        return InferenceFailure(f"{self._name}: {message}", failures) if failures else error
+        if not failures:
+            return error
+        named = InferenceFailure(f"{self._name}: {message}", failures)
+        named.status = error.status
+        return named
 
 
 def _takes_one_at_a_time(revision: Revision) -> bool:

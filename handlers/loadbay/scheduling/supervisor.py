@@ -4,8 +4,8 @@ import logging
 import threading
 
 from loadbay.failures import Failure, Kind, traceback_text
+from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.lifecycle.manager import ModelManager
-from loadbay.lifecycle.request_errors import InferenceTimeout
 from loadbay.lifecycle.running_calls import Overdue
 from loadbay.runtime.interruption import stack_of
 from loadbay.scheduling.isolated import Isolated
@@ -26,7 +26,7 @@ def supervise(manager: ModelManager, stopping: threading.Event) -> None:
 
 def _end(manager: ModelManager, overdue: Overdue) -> None:
     culprit, revision, seconds = overdue.culprit, overdue.culprit.revision, overdue.seconds
-    name, loaded = revision.spec.name, getattr(revision, "loaded", None)
+    name, loaded = revision.spec.name, getattr(culprit.replica, "instance", None)
     stack = loaded.stack() if isinstance(loaded, Isolated) else stack_of(culprit.thread)
     log.error("loadbay: %s timed out here:\n%s", name, stack)
     message = f"A call did not finish in {seconds:g} s."

@@ -46,8 +46,7 @@ def _release_of(slot: Slot) -> Release | None:
     if not slot.spec or not is_handler(slot):
         return None
     if slot.revision and "version" in slot.revision.facts:
-        facts = slot.revision.facts  # A manifest may leave out either.
-        return Release(facts["archive"] or slot.spec.name, facts["version"] or "1.0")
+        return Release(slot.revision.facts["archive"], slot.revision.facts["version"])
     return _on_disk(slot.spec)
 
 

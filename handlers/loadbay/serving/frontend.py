@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -56,6 +57,18 @@ def find_frontend() -> Frontend:
                     _up_the_stack("service", Service),
                 )
     return Frontend(uuid.uuid4().hex, time.time())
+
+
+def is_fresh_worker() -> bool:
+    """Whether TorchServe's worker is importing multi_handler.py, and so has run no code of a user's yet."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    importers = {module.partition(".")[0] for module in modules}
+    return (
+        "ts.model_loader" in modules
+        and importers <= {"__main__", "ts", "importlib", "multi_handler", "loadbay"}
+        and "ts.torch_handler.base_handler" not in sys.modules
+        and threading.active_count() == 1
+    )
 
 
 def _up_the_stack(name: str, kind: type[T]) -> T | None:

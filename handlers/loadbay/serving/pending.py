@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from loadbay.answer import Answer
-from loadbay.lifecycle.request_errors import RequestError
+from loadbay.failures.request_errors import RequestError
 from loadbay.model import BadRequest
 from loadbay.scheduling.job import Job, Outcome
 from loadbay.serving.responses import inference_failure

@@ -7,7 +7,7 @@ import orjson
 
 from loadbay.answer import Answer, error_answer
 from loadbay.failures import did_you_mean, listed
-from loadbay.lifecycle.request_errors import (
+from loadbay.failures.request_errors import (
     InferenceFailure,
     ModelBusy,
     ModelLoadFailure,

@@ -128,7 +128,7 @@ class Router:
             if not release:
                 unread.append(entry)
             elif release.version == version:
-                return _to_handler(entry, call, url_path)
+                return _to_handler(entry, call, url_path, version)
             else:
                 served.add(release.version)
         if not unread:
@@ -138,7 +138,7 @@ class Router:
             return NO_MODEL, error_answer(404, "ModelNotFound", message)
         # Only a load can tell the version of an archive that is damaged, or is not downloaded yet.
         if self._models[unread[0]].state == "failed":
-            return _to_handler(unread[0], call, url_path)
+            return _to_handler(unread[0], call, url_path, version)
         self._worker.manager.load([one for one in unread if self._models[one].state == "idle"])
         return unread[0], still_loading(unread)
 
@@ -154,8 +154,8 @@ class Router:
         return Answer(page, "text/html; charset=utf-8", headers=headers)
 
 
-def _to_handler(name: str, call: Call, url_path: str) -> Routed:
-    return name, Pending(Job(name, call.as_row(url_path)), partial(_describe_error, call))
+def _to_handler(name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
+    return name, Pending(Job(name, call.as_row(url_path), version=version), partial(_describe_error, call))
 
 
 def _describe_error(call: Call, error: Exception, has_begun: bool) -> Answer:

@@ -12,7 +12,7 @@ from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer
-from loadbay.lifecycle.request_errors import InferenceTimeout, RequestError
+from loadbay.failures.request_errors import InferenceTimeout, RequestError
 from loadbay.serving.calls import Call, Transport, read_call
 from loadbay.serving.frontend import Frontend
 from loadbay.serving.grpc_calls import GrpcCalls

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,10 @@ from loadbay.lifecycle.manager import ModelManager
 from loadbay.lifecycle.write_guard import WriteGuard
 from loadbay.preflight import Findings
 from loadbay.preflight.serving_mode import siblings_warning
+from loadbay.processes.launcher import Launch, launcher
 from loadbay.runtime.allocator import apply_allocator
 from loadbay.scheduling.dispatcher import Dispatcher
-from loadbay.scheduling.isolated import load_isolated
+from loadbay.scheduling.isolated import Isolation
 from loadbay.scheduling.timeouts import Timeouts
 from loadbay.status.report import is_ready, unready
 from loadbay.status.status_store import StatusStore
@@ -36,6 +36,7 @@ from loadbay.telemetry.failure_log import log_failures
 log = logging.getLogger("loadbay")
 
 _OPENING_SECONDS = 5
+_FORK_SERVER_IDLE_SECONDS = 60
 _SIBLING_SECONDS = 0.5  # for the others to notice this one, before it takes any request
 _DRAIN_SECONDS, _REPLY_SECONDS = 5, 0.1
 _STALL = Failure(
@@ -57,6 +58,8 @@ class WorkerContext:
     device: torch.device
     connection: int | None
     """Its socket to the frontend. The test client has none, and runs in its caller's process."""
+    launch: Launch
+    """The environment that it started with."""
 
     def state_dir_for(self, config: Config) -> Path:
         return config.folder / config.settings.state_dir if config.settings.state_dir else self.state_dir
@@ -74,9 +77,8 @@ class Worker:
         self._journal = Journal(state_dir, context.connection, self.timeouts.response)
         # A caller that saves a model while it holds the GIL would wait for the guard, and the guard for it.
         guard = WriteGuard(enabled=self._is_live)
-        loads = LoadContext(
-            context.archive, context.device, self._journal, guard, partial(load_isolated, config.settings)
-        )
+        isolation = Isolation(config.settings, context.launch)
+        loads = LoadContext(context.archive, context.device, self._journal, guard, isolation)
         self.manager = ModelManager(findings, loads, self.timeouts.call, self.status.amend)
         self.traffic = Traffic()
         batch_size = config.frontend("batchSize", None) if self._is_live else None
@@ -96,7 +98,12 @@ class Worker:
         if self._is_live:
             gc.freeze()  # Else each eviction's collection would walk all that torch has imported.
         is_continuous = self._is_live and config.frontend("continuousBatching", False)
-        self.manager.start(self.status.restore, *[self._look_for_siblings] * is_continuous)
+        if self._needs_fork_server():
+            launcher.start_server()
+        else:
+            launcher.stop_if_idle()
+        chores = [self.status.restore, self._stop_idle_fork_server]
+        self.manager.start(*chores, *[self._look_for_siblings] * is_continuous)
         if is_continuous:
             self._look_for_siblings()
             time.sleep(_SIBLING_SECONDS * self.has_siblings)
@@ -150,6 +157,14 @@ class Worker:
             self._lasting.append(_STALL)
             self.status.set_failures(self._failures())
 
+    def _needs_fork_server(self) -> bool:
+        return any(slot.spec and slot.spec.wants_process for slot in self.manager.store.values())
+
+    def _stop_idle_fork_server(self) -> None:
+        """One that has only tried a replacement or made an export is kept a while, for the next."""
+        if launcher.idle_seconds > _FORK_SERVER_IDLE_SECONDS and not self._needs_fork_server():
+            launcher.stop_if_idle()
+
     def _look_for_siblings(self) -> None:
         """An idle sibling blocks the frontend's next round, so no request may be held while there is one."""
         found = self.status.has_siblings()
@@ -183,6 +198,7 @@ class Worker:
         self.status.leave()
         self.dispatcher.close()
         self.manager.stop()
+        launcher.stop_if_idle()
         self._journal.close()
 
     def _load_or_exit(self, names: list[str]) -> None:

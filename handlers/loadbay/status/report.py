@@ -51,7 +51,7 @@ def is_ready(report: Mapping[str, Any]) -> bool:
 
 
 def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]:
-    """The entry with the worst state, and the warnings, isolation and evictions of every worker."""
+    """The entry with the worst state, and the warnings, isolation, replicas and evictions of every worker."""
     if workers == 1:
         return {**entries[0], "queued": 0}
     merged = {**max(entries, key=lambda entry: _BEST_TO_WORST.index(entry["state"])), "queued": 0}
@@ -59,8 +59,8 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
         merged |= {"state": "loading", "new": True}
     if len(revisions := {entry["revision"] for entry in entries if "revision" in entry}) > 1:
         merged["revisions"] = sorted(revisions)
-    if "evictions" in merged:
-        merged["evictions"] = sum(entry.get("evictions", 0) for entry in entries)
+    for count in merged.keys() & {"evictions", "replicas"}:
+        merged[count] = sum(entry.get(count, 0) for entry in entries)
     if any(entry.get("isolated") for entry in entries):
         merged["isolated"] = True
     failures = merged["failures"] = list(merged["failures"])

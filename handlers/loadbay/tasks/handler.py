@@ -17,7 +17,7 @@ from loadbay.tasks.warmup import run_sample, sample_file
 class HandlerTask(Task):
     """A client gets the handler's answer as it is. A pipeline gets its content: data, text or bytes."""
 
-    failure_status = HTTPStatus.SERVICE_UNAVAILABLE  # as TorchServe answers for a handler that raises
+    may_run_again = False  # A handler may have written to a ledger before it raised.
 
     def preprocess(self, request: Request) -> Request:
         return request

@@ -34,8 +34,8 @@ class Task(ABC):
     """Whether `inference` calls the module on tensors, so that its signature matters."""
     has_own_preprocess = False
     """Whether the model's class overrides that step."""
-    failure_status = 500
-    """For a request on which the model raises."""
+    may_run_again = True
+    """Whether the requests of a batch that fails are each tried alone."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.spec = spec

@@ -1,11 +1,6 @@
-"""Exports a model to ONNX. It runs as a process of its own, since torch's exporters patch all of torch."""
+"""Exports a model to ONNX. It runs in a process of its own, since torch's exporters patch all of torch."""
 
 import inspect
-import os
-import pickle
-import subprocess
-import sys
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +9,8 @@ import torch
 
 from loadbay.backends.registry import backend_for
 from loadbay.config import ModelSpec
+from loadbay.processes.launcher import Launch
+from loadbay.processes.process import Process
 from loadbay.tasks.trees import leaves, map_tensors, tensors_in
 from loadbay.tuning.samples import Call, Sample
 
@@ -42,19 +39,19 @@ def export(spec: ModelSpec, samples: Sequence[Sample], folder: Path, deadline: f
     ]
     # torch.export fixes every size that is 1 in its example.
     example = min(calls, key=lambda call: sum(tensor.shape.count(1) for tensor in tensors_in(call)))
+    with Process(f"{spec.name}-export", deadline, is_logged=False) as process:
+        try:
+            process.start(Launch(modules=[__name__]))
+            process.call(_export, spec, example, axes, folder / GRAPH_FILE)
+        except EOFError:
+            raise RuntimeError(f"The exporter ended with status {process.ending()[0]}.") from None
+
+
+def _export(spec: ModelSpec, example: Call, axes: Axes, file: Path) -> None:
     try:
-        done = subprocess.run(
-            [sys.executable, "-m", __name__],
-            input=pickle.dumps((spec, example, axes, folder / GRAPH_FILE)),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            capture_output=True,
-            timeout=deadline - time.monotonic(),
-        )
-    except subprocess.TimeoutExpired as error:
-        raise TimeoutError from error
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip() if done.returncode > 0 else ""
-        raise RuntimeError(said or f"The exporter ended with status {done.returncode}.")
+        _write(spec, example, axes, file)
+    except Exception as error:  # The exporters' messages run to pages, and begin with the cause.
+        raise RuntimeError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
 def _inputs(call: Call) -> list[tuple[Any, ...]]:
@@ -115,10 +112,3 @@ def _reads_values(node: Any) -> bool:
     takes_tensor = any(value.type().kind() == "TensorType" for value in node.inputs())
     gives_scalar = name == "tolist" or any(value.type().kind() in _SCALARS for value in node.outputs())
     return takes_tensor and gives_scalar and name not in _READS_NO_VALUES
-
-
-if __name__ == "__main__":
-    try:
-        _write(*pickle.load(sys.stdin.buffer))
-    except Exception as error:  # The exporters' messages run to pages, and begin with the cause.
-        sys.exit(str(error).strip().partition("\n")[0] or type(error).__name__)

@@ -134,7 +134,8 @@ HARMLESS = {
 }
 
 
-def test_what_torchserve_serves_passes_in_silence_and_answers(archive):
+def test_what_torchserve_serves_passes_in_silence_and_answers(archive, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It comes before the archive, and may hold our handler.
     for name, (files, described) in HARMLESS.items():
         written(archive, files, **described)
         (archive.folder / "old.mar").rename(archive.folder / f"{name}.mar")

@@ -1,10 +1,10 @@
-"""Archives whose modules have the same names never see each other's."""
+"""In the worker or apart, archives whose modules have the same names never see each other's."""
 
 import sys
 
 import pytest
 
-from tests.archives import entry_of
+from tests.archives import entry_of, failure_of
 from tests.handlers import function, mar
 
 WAYS = {
@@ -34,14 +34,18 @@ def unpacked(archive, name, handler):
     archive.write(f"{folder}/parts/lib/vendored.py", f"NAME = {name!r}\n")
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_each_handler_imports_its_own_module(archive, way):
-    for name in "ab":
+@pytest.mark.parametrize("isolate", [True, False])
+def test_each_handler_imports_its_own_module(archive, isolate):
+    names = {f"{letter}{number}": way for number, way in enumerate(WAYS) for letter in "ab"}
+    for name, way in names.items():
         unpacked(archive, name, WAYS[way])
-    archive.config("models: {a: {path: a}, b: {path: b}}")
+    archive.config(
+        "models:\n" + "".join(f"  {name}: {{path: {name}, isolate: {isolate}}}\n" for name in names)
+    )
     client, path = archive.client(), list(sys.path)
-    assert [client.post(name, data=b"x").text for name in "abab"] == list("abab")
-    assert not entry_of(client, "a")["isolated"]
+    for name, way in [*names.items()] * 2:
+        assert client.post(name, data=b"x").text == name, way
+    assert entry_of(client, "a0")["isolated"] is isolate
     assert sys.path == path
 
 
@@ -55,26 +59,23 @@ def test_a_class_keeps_its_module_beside_a_handlers_of_the_same_name(archive):
                 import model
                 return [model.NAME for _ in inputs]
     """)
-    archive.config("models: {old: {path: old}, new: {class: 'mine:Name'}}")
+    archive.config("models: {old: {path: old, isolate: false}, new: {class: 'mine:Name'}}")
     client = archive.client()
     assert [client.post(name, data=b"x").text for name in ["new", "old"] * 2] == ["outer", "old"] * 2
 
 
-def test_a_handler_whose_module_hides_an_installed_one_is_isolated(archive):
-    files = {"handler.py": "import tabnanny\n" + function("tabnanny.NAME"), "tabnanny.py": "NAME = 'own'"}
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_handlers_own_module_hides_an_installed_one_from_it_alone(archive, isolate):
+    files = {"handler.py": "import orjson\n" + function("orjson.NAME"), "orjson.py": "NAME = 'own'"}
     mar(archive.folder, "old", files=files)
+    mar(archive.folder, "other", files={"handler.py": "import orjson\n" + function("orjson.dumps([1])")})
+    archive.config(f"models: {{old: {{path: old.mar, isolate: {isolate}}}, other: {{path: other.mar}}}}")
+    client = archive.client()
+    assert [client.post(name, data=b"x").text for name in ("old", "other")] == ["own", "[1]"]
+
+
+def test_a_handler_does_not_see_the_modules_beside_the_config(archive, monkeypatch):
+    mar(archive.folder, "old", files={"handler.py": "import beside\n" + function("1")})
     archive.config("models: {old: {path: old.mar}}")
-    client = archive.client()
-    assert client.post("old", data=b"x").text == "own"
-    entry = entry_of(client, "old")
-    assert entry["isolated"] and "tabnanny" in entry["failures"][0]["message"]
-
-
-def test_a_handlers_source_beside_the_config_is_not_taken_for_an_installed_module(archive, monkeypatch):
-    source = function("'hi'")
-    mar(archive.folder, "greet", handler="greet.py", files={"greet.py": source})
-    archive.config("models: {greet: {path: greet.mar}}")
-    archive.write("../linked/MAR-INF/MANIFEST.json", "{}")  # as `loadbay serve` makes it
-    monkeypatch.syspath_prepend(archive.write("../linked/greet.py", source).parent)
-    client = archive.client()
-    assert (client.post("greet", data=b"x").text, entry_of(client, "greet")["isolated"]) == ("hi", False)
+    monkeypatch.syspath_prepend(archive.write("beside.py", "").parent)  # as in a worker
+    assert failure_of(archive.client().post("old", data=b"x"))["kind"] == "dependency_missing"

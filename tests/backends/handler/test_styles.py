@@ -36,7 +36,7 @@ def test_a_base_handler_subclass_runs_from_each_packing(archive, archive_format)
     assert entry_of(client, "old")["backend"] == "handler"
 
 
-def test_a_plain_class_a_function_and_a_named_function_share_a_worker(archive):
+def test_a_plain_class_a_function_and_a_named_function_are_served_together(archive):
     client = serving(
         archive,
         mar(archive.folder, "plain", files={"handler.py": PLAIN_CLASS}),
@@ -83,7 +83,7 @@ def test_loose_files_stand_for_the_archivers_flags(archive):
     assert client.post("echo", data=b"x").json() == {"handler": {"limit": 3}}
 
 
-@pytest.mark.parametrize("more", ["", "isolate: true"])
+@pytest.mark.parametrize("more", ["", "isolate: false"])
 def test_a_handler_sees_its_own_archive_and_sets_its_own_response(archive, more):
     client = serving(archive, reporter(archive.folder), more=more)
     seen = client.post("reporter", json={"a": 1}).json()
@@ -96,7 +96,7 @@ def test_a_handler_sees_its_own_archive_and_sets_its_own_response(archive, more)
     assert seen["row"] == {"body": ["dict", "{'a': 1}"]}
 
     asks = ["status", "refuse", "raise", "stream", "plain"]
-    replies = client.batch({"route": "reporter", "data": b"x", "headers": {"X-Ask": ask}} for ask in asks)
+    replies = [client.post("reporter", b"x", headers={"X-Ask": ask}) for ask in asks]
     own, refused, raised, streamed, _ = replies
     assert [reply.status_code for reply in replies] == [404, 418, 503, 200, 200]
     assert (own.text, own.headers["X-Own"], own.headers["Content-Type"]) == ("a,b", "yes", "text/csv")
@@ -156,7 +156,7 @@ def test_weights_are_counted_behind_an_envelope_and_micro_batching(archive):
 
 def test_a_replaced_handlers_micro_batching_threads_end(archive):
     before = set(threading.enumerate())
-    client = serving(archive, scaling(archive, 3, source=MICRO_BATCHING))
+    client = serving(archive, scaling(archive, 3, source=MICRO_BATCHING), more="isolate: false")
     assert client.post("old", json=[1, 1]).json() == [3, 3]
     threads = [one for one in set(threading.enumerate()) - before if "execute_call" in one.name]
     assert len(threads) == 3

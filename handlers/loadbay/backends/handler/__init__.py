@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loadbay.backends.base import Backend, Estimate
+from loadbay.backends.base import Backend, Estimate, ModuleHost
 from loadbay.failures import Failure
 
 if TYPE_CHECKING:
     import torch
 
     from loadbay.config import ModelSpec
+    from loadbay.processes.launcher import Launch
 
 _NOT_FOR_HANDLERS = {
     "class_": "A model has a `class` or a handler, not both. A class can call a handler through `uses`.",
@@ -45,6 +47,12 @@ class Handler(Backend):
 
         return (_located(failure, spec) for failure in check_entry(spec))
 
+    def default_replicas(self, spec: ModelSpec) -> int:
+        from loadbay.backends.handler.folder import describe_entry
+        from loadbay.config.schema import MOST_REPLICAS
+
+        return min(max(1, describe_entry(spec).workers), MOST_REPLICAS)
+
     def estimate(self, spec: ModelSpec) -> Estimate:
         """A handler is taken to read all its files into memory."""
         from loadbay.backends.handler.folder import describe_entry
@@ -52,15 +60,29 @@ class Handler(Backend):
         return Estimate(describe_entry(spec).size)
 
     def load(self, spec: ModelSpec, device: torch.device) -> Any:
-        from loadbay.backends.handler.service import HandlerService
+        from loadbay.backends.handler.in_worker import InWorker
 
-        return HandlerService(spec, device)
+        return InWorker(spec, device)
+
+    @contextmanager
+    def module_host(self, spec: ModelSpec, launch: Launch, deadline: float) -> Iterator[ModuleHost]:
+        from loadbay.backends.handler.own_process import HandlerHost
+        from loadbay.backends.handler.service import Unpacked
+        from loadbay.host.private_folder import private_folder
+
+        with private_folder() as folder:
+            yield HandlerHost(Unpacked(spec, folder), launch, deadline)
 
     def measure(self, module: Any, device: torch.device) -> Counter[torch.device]:
-        return super().measure(module.attributes(), device)
+        return Counter(module.weights)
 
     def facts(self, module: Any) -> dict[str, Any]:
-        return {"batch_size": module.batch_size}
+        described = module.files.described
+        return {
+            "batch_size": module.batch_size,
+            "archive": described.get("modelName") or module.files.spec.name,
+            "version": described.get("modelVersion") or "1.0",
+        }
 
     def close(self, module: Any) -> None:
         module.close()

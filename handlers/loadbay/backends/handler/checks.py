@@ -26,6 +26,7 @@ from loadbay.artifacts.python_source import (
     read_source,
 )
 from loadbay.backends.handler.folder import fill_folder, read_settings
+from loadbay.backends.handler.server import installs_requirements
 from loadbay.config import ModelSpec
 from loadbay.config.document import Document
 from loadbay.failures import Failure, Kind, LoadError
@@ -67,7 +68,7 @@ def _check_folder(spec: ModelSpec, folder: Path, hollow: set[Path]) -> Iterator[
     yield from _not_hosted(settings)
     yield from _timeout(spec, settings)
     requirements = described.get("requirementsFile")
-    installs = bool(requirements and spec.install_requirements)
+    installs = bool(requirements and installs_requirements(spec))
     if requirements and _is_file(folder / requirements):
         yield from _requirements(folder / requirements, installs)
     elif installs:

@@ -1,13 +1,18 @@
 """TorchServe's own way for a handler or a class to refuse a request."""
 
+import orjson
 from ts.utils.util import PredictionException
 
-from loadbay.answer import Answer, error_answer, is_status
+from loadbay.answer import Answer, is_status
 
 
 def refusal_answer(error: BaseException) -> Answer | None:
-    """What TorchServe would tell the client, if this is a `PredictionException`."""
+    """What TorchServe would tell the client, to the byte, if this is a `PredictionException`."""
     if not isinstance(error, PredictionException):
         return None
     status = int(error.error_code) if is_status(error.error_code) else 500
-    return error_answer(status, "InternalServerException", str(error.message))
+    message = str(error.message).encode(errors="backslashreplace").decode()
+    content = {"code": status, "type": "InternalServerException", "message": message}
+    return Answer(
+        orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE), status=status
+    )

@@ -18,10 +18,6 @@ from loadbay.config.document import Document
 from loadbay.config.parsing import read_document
 from loadbay.failures import LoadError
 
-METRICS_CONFIG = "LOADBAY_METRICS_CONFIG"
-SERVICE_ENVELOPE = "LOADBAY_SERVICE_ENVELOPE"
-"""The environment variable in which the worker names TorchServe's metrics.yaml."""
-
 _ARCHIVE_SUFFIXES = (".mar", ".tar.gz", ".tgz")
 _OPTIONS_FILE = "loadbay-options.yaml"
 

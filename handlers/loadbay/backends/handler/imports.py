@@ -1,4 +1,4 @@
-"""Gives each handler its own modules, so that two archives with a `model.py` never see each other's.
+"""Gives each handler that shares the worker its own modules, since most are called `handler` or `model`.
 
 Python has one `sys.modules`. So `import` and `importlib.import_module` first ask whose code is importing,
 and use that handler's table. pickle and `inspect` read `sys.modules` directly: there they find a proxy, which
@@ -17,13 +17,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
-from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-from loadbay.host.shared_process import needs_own_process
 
 _OWNER = "__loadbay_imports__"
 _entered: ContextVar[HandlerImports | None] = ContextVar("imports", default=None)
@@ -110,19 +108,8 @@ class HandlerImports(_ModuleTable):
         self._adopt_paths()
         if not (found := PathFinder.find_spec(top, self.path)):
             return False
-        if not self._is_installed(top):
-            return True
-        if not (found.origin and is_own_code):  # An installed package wins over a folder of data, too.
-            return False
-        needs_own_process(f"Its module `{top}` has the name of an installed one.", "Rename the module.")
-        return True
-
-    def _run(self, spec: ModuleSpec) -> None:
-        if (spec.origin or "").endswith(tuple(EXTENSION_SUFFIXES)):
-            needs_own_process(
-                f"It imports compiled code of its own, `{spec.name}`, which cannot be unloaded."
-            )
-        super()._run(spec)
+        # An installed package wins over a folder of data, too.
+        return bool(found.origin and is_own_code) or not self._is_installed(top)
 
     def _publish(self, name: str) -> None:
         if isinstance(sys.modules.get(name), _Proxy) or not self._is_installed(name.partition(".")[0]):

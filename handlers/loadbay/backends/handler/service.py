@@ -1,145 +1,102 @@
-"""An existing handler, loaded and called by TorchServe's own code."""
+"""An existing handler as its task sees it: a module that takes rows and gives answers."""
 
-import importlib
-import os
-import sys
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import torch
 import ts
-from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
-from ts.model_loader import TsModelLoader
 from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer
 from loadbay.artifacts.manifest import model_section, read_manifest_file
 from loadbay.artifacts.python_source import handler_module
-from loadbay.backends.handler.folder import METRICS_CONFIG, SERVICE_ENVELOPE, fill_folder, read_settings
-from loadbay.backends.handler.imports import HandlerImports
+from loadbay.backends.handler.folder import fill_folder, read_settings
+from loadbay.backends.handler.host import Raised, Setup
 from loadbay.backends.handler.replies import read_reply
-from loadbay.backends.handler.rows import Row
-from loadbay.backends.handler.working_dir import isolate_if_folder_is_needed, working_in
-from loadbay.backends.missing_modules import naming_missing_modules
+from loadbay.backends.handler.rows import Message, Row
+from loadbay.backends.handler.server import server_settings
 from loadbay.config import ModelSpec
-from loadbay.host.private_folder import PrivateFolder
-from loadbay.host.shared_process import is_shared
+from loadbay.failures import Kind
+from loadbay.failures.request_errors import InferenceFailure
+from loadbay.host.properties import server_flag
 
-_OK = 200
+Send = Callable[[bytes], None]
 
 
-class HandlerService:
-    """Call it with a batch of rows, for an answer to each. It raises what the handler raised."""
+class Unpacked:
+    """A handler's files in a folder, as TorchServe lays them out, and what they say of it."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self._private = PrivateFolder()
-        self._folder = self._private.path
-        self._imports: HandlerImports | None = None
-        self._handle: Any = None
-        self._error: Exception | None = None
-        self._wants_gradients = True
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            fill_folder(spec, self._folder)
-            with naming_missing_modules(self._folder):
-                self._load(spec, device)
-            on_failure.pop_all()
+    def __init__(self, spec: ModelSpec, folder: Path) -> None:
+        fill_folder(spec, folder)
+        self.spec, self.folder = spec, folder
+        self.described = model_section(read_manifest_file(folder))
+        self._settings = read_settings(folder, self.described)
+        self.batch_size = 1 if spec.batch is False else max(1, self._settings.frontend("batchSize", 1))
+
+    def setup(self, device: torch.device) -> Setup:
+        server, handler = server_settings(), self.described["handler"]
+        wants_cpu = not self.spec.device and self._settings.frontend("deviceType", "").lower() == "cpu"
+        return Setup(
+            self.spec.name,
+            self.folder,
+            handler,
+            handler_module(handler),
+            self.batch_size,
+            server.envelope or self.described.get("envelope"),
+            server_flag(server.properties, "limit_max_image_pixels", True),
+            server.metrics_config or str(Path(ts.__file__).parent / "configs/metrics.yaml"),
+            device.index if device.type == "cuda" and not wants_cpu else None,
+        )
+
+
+class HandlerService(ABC):
+    """Call it with a batch of rows, for an answer to each. If the handler fails, the whole batch does."""
+
+    weights: Counter[torch.device]
+
+    def __init__(self, files: Unpacked) -> None:
+        self.files, self.batch_size = files, files.batch_size
 
     def __call__(self, rows: Sequence[Row]) -> list[Answer]:
-        self._service.set_cl_socket(parts := _Parts(rows))
-        with self._entered():
-            reply = read_reply(self._service.predict([row.as_message() for row in rows]))
-        error, self._error = self._error, None
-        if reply.status != _OK:
-            raise error or PredictionException(reply.message, reply.status)
-        return [parts.whole(row, reply.answers[row.id]) for row in rows]
+        parts = _Parts(rows)
+        content, raised = self._predict([row.message for row in rows], parts.add)
+        reply = read_reply(content)
+        if raised:
+            raise self._failure(raised, reply.status)
+        if reply.status != HTTPStatus.OK:
+            raise PredictionException(reply.message, reply.status)
+        return [parts.whole(row, reply.answers[row.message.id]) for row in rows]
 
-    def attributes(self) -> list[Any]:
-        """Where a handler may keep its weights: in its object, or in its module's globals."""
-        handle = _without_envelope(self._handle)
-        owner = getattr(handle, "__self__", handle)
-        values = [*getattr(owner, "__globals__", getattr(owner, "__dict__", {})).values()]
-        objects = (value for value in values if not callable(value) and type(value) is not type(sys))
-        return [*values, *(getattr(value, "__dict__", None) for value in objects)]
+    def close(self) -> None:  # noqa: B027 (a process is closed by whoever started it)
+        pass
 
-    def close(self) -> None:
-        # The threads of TorchServe's MicroBatching would keep the model in memory. Its own `shutdown`
-        # waits for them, and one may be stuck.
-        for group in getattr(_without_envelope(self._handle), "thread_groups", {}).values():
-            for thread in group:
-                thread.event.set()
-        if self._imports:
-            self._imports.modules.clear()
-        self._private.remove()
+    @abstractmethod
+    def _predict(self, messages: Sequence[Message], send: Send) -> tuple[bytes, Raised | None]: ...
 
-    def _load(self, spec: ModelSpec, device: torch.device) -> None:
-        folder, described = self._folder, model_section(read_manifest_file(self._folder))
-        settings = read_settings(folder, described)
-        self.batch_size = 1 if spec.batch is False else max(1, settings.frontend("batchSize", 1))
-        on_gpu = device.type == "cuda" and (
-            spec.device or settings.frontend("deviceType", "").lower() != "cpu"
-        )
-        if is_shared():
-            isolate_if_folder_is_needed(folder)
-            self._imports = HandlerImports(folder, spec.folder)
-        else:
-            os.chdir(folder)
-            sys.path[:] = [str(folder), *(entry for entry in sys.path if Path(entry) != spec.folder)]
-        with self._entered():
-            # TorchServe's loader would hide an ImportError in the handler's file behind one of its own.
-            if (folder / f"{(module := handler_module(described['handler']))}.py").exists():
-                importlib.import_module(module)
-            self._service = TsModelLoader().load(
-                spec.name,
-                str(folder),
-                described["handler"],
-                device.index if on_gpu else None,
-                self.batch_size,
-                os.environ.get(SERVICE_ENVELOPE) or described.get("envelope"),
-                metrics_cache=_Metrics(spec.name),
-            )
-            self._wants_gradients = torch.is_grad_enabled()
-        self._handle = self._service._entry_point
-        self._service._entry_point = self._handle_and_keep_error
-
-    def _handle_and_keep_error(self, *arguments: Any) -> Any:
-        """TorchServe's service would turn any error into "Prediction failed"."""
-        try:
-            return self._handle(*arguments)
-        except Exception as error:
-            self._error = error
-            return None
-
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        """Give this thread the state that a worker of the handler's own would have."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.set_grad_enabled(self._wants_gradients))
-            if self._imports:
-                stack.enter_context(self._imports.entered())
-                stack.enter_context(working_in(self._folder))
-            yield
-
-
-def _without_envelope(handle: Any) -> Any:
-    return getattr(getattr(handle, "__self__", None), "_handle_fn", handle)
+    def _failure(self, raised: Raised, status: int) -> InferenceFailure:
+        """With TorchServe's status, and the cause that its own answer leaves out."""
+        name = self.files.spec.name
+        shortages = [one for one in raised.failures if one.kind in (Kind.DEVICE_MEMORY, Kind.HOST_MEMORY)]
+        named = [replace(one, model=name, stage="inference") for one in shortages]
+        failure = InferenceFailure(f"{name}: {raised.summary}", named)
+        failure.status = status
+        return failure
 
 
 class _Parts:
-    """Takes the place of the frontend's socket, to which a handler writes the parts of a streamed answer."""
+    """The parts of streamed answers, which a handler writes for the frontend."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self._rows = {row.id: row for row in rows}
+        self._rows = {row.message.id: row for row in rows}
         self._kept: dict[str, list[bytes]] = defaultdict(list)
 
-    def sendall(self, message: bytes) -> None:
+    def add(self, message: bytes) -> None:
         reply = read_reply(message)
-        if reply.status != _OK:
+        if reply.status != HTTPStatus.OK:
             raise PredictionException(reply.message, reply.status)
         for request_id, part in reply.answers.items():
             if send := self._rows[request_id].send_part:
@@ -148,19 +105,5 @@ class _Parts:
                 self._kept[request_id].append(part.body)
 
     def whole(self, row: Row, last: Answer) -> Answer:
-        return replace(last, body=b"".join([*self._kept[row.id], last.body]))
-
-
-class _Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
-    """One handler's custom metrics, under its own name."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(
-            os.environ.get(METRICS_CONFIG) or str(Path(ts.__file__).parent / "configs/metrics.yaml")
-        )
-        self.initialize_cache()
-        self.model_name = name
-
-    def _add_default_dims(self, idx: Any, dimensions: list[Any]) -> Any:
-        """TorchServe appends the model's name to a default argument, which all handlers would share."""
-        return super()._add_default_dims(idx, list(dimensions))
+        kept = self._kept.get(row.message.id)
+        return replace(last, body=b"".join([*kept, last.body])) if kept else last

@@ -42,7 +42,8 @@ ROWS = (
         """,
         message="Other processes hold the NeuronCores.",
         hint="neuron-ls shows which. Keep the workers of all archives, times NEURON_RT_NUM_CORES, within the "
-        "host's cores, and restart the worker.",
+        "host's cores, and restart the worker. An existing handler needs `isolate: false`, to share the "
+        "worker's cores.",
         source="AWS Neuron",
         details=_NO_CORES,
     ),

@@ -10,7 +10,7 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from loadbay.answer import TOKENS_HEADER, Answer
-from loadbay.lifecycle.request_errors import InferenceFailure
+from loadbay.failures.request_errors import InferenceFailure
 from loadbay.serving.openai.parameters import BadParameter
 from loadbay.tasks.texts import MAX_TEXTS
 

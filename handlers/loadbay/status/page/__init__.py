@@ -29,7 +29,7 @@ def status_page(
         view(status.report(), activities, limit),
         archive=status.archive,
         has_budget=bool(budget),
-        isolated_by_config={name for name, slot in models.items() if slot.spec and slot.spec.isolate},
+        isolated_by_config={name for name, slot in models.items() if slot.spec and slot.spec.wants_process},
     )
     headers = {
         "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",

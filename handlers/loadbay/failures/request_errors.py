@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from loadbay.failures import Failure
+from loadbay.failures.failure import Failure
 
 
 class RequestError(Exception):
@@ -21,8 +21,16 @@ class ModelCrashed(RequestError):
     pass
 
 
+class NeverRan(ModelCrashed):
+    """The process had died before it was sent the request."""
+
+
 class InferenceTimeout(RequestError):
     status = 504
+
+
+class ModelNotFound(RequestError):
+    status = 404
 
 
 class ModelBusy(RequestError):

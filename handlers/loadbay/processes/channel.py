@@ -1,9 +1,11 @@
-"""Calls between a worker and a child process, over a socket that only those two hold."""
+"""Calls between a process and its child, over a socket that only those two hold."""
 
 import pickle
+import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +16,10 @@ from loadbay.model import BadRequest
 _LENGTH = struct.Struct("Q")
 
 
+class Unread(EOFError):
+    """The other end went before it had read the call."""
+
+
 class Channel:
     """One end calls, and the other serves. Either raises `EOFError` once the other has gone."""
 
@@ -21,11 +27,12 @@ class Channel:
         self._socket, self._reader = connection, connection.makefile("rb")
         self._one_call = threading.Lock()
 
-    def call(self, *message: Any) -> Any:
+    def call(self, *message: Any, deadline: float | None = None) -> Any:
         """Raises what the other end raised. Plain pickle copies tensors, and so needs no shared memory."""
         request = pickle.dumps(message)
         with self._one_call:
             self._send(request)
+            wait_readable(self._socket, deadline)
             reply = self._receive()
         has_raised, value = pickle.loads(reply)
         if has_raised:
@@ -51,16 +58,30 @@ class Channel:
         try:
             self._socket.sendall(_LENGTH.pack(len(data)) + data)
         except OSError as error:
-            raise EOFError from error
+            raise Unread from error
 
     def _receive(self) -> bytes:
         return self._read(_LENGTH.unpack(self._read(_LENGTH.size))[0])
 
     def _read(self, size: int) -> bytes:
-        with suppress(OSError, ValueError):
-            if len(data := self._reader.read(size)) == size:
-                return data
-        raise EOFError
+        try:
+            data = self._reader.read(size)
+        except ConnectionResetError:
+            raise Unread from None
+        except (OSError, ValueError):
+            raise EOFError from None
+        if len(data) < size:
+            raise EOFError
+        return data
+
+
+def wait_readable(connection: socket.socket, deadline: float | None) -> None:
+    """Raises `TimeoutError` at the deadline, which is a time of `time.monotonic`."""
+    if deadline is not None:
+        readable = select.poll()
+        readable.register(connection, select.POLLIN)
+        if not readable.poll(max(0, deadline - time.monotonic()) * 1000):
+            raise TimeoutError
 
 
 def portable(error: BadRequest) -> BadRequest:

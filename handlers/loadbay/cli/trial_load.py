@@ -1,0 +1,65 @@
+"""What `check --load` calls in its child process, which plays the part of a worker."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from loadbay.backends.registry import backend_for
+from loadbay.config import ModelSpec, Settings
+from loadbay.failures import Failure, Kind, LoadError, diagnose
+from loadbay.lifecycle.harm import is_to_be_isolated
+from loadbay.lifecycle.load_sequence import load_model
+from loadbay.lifecycle.loader import LoadRequest
+from loadbay.lifecycle.replicas import Instance, Replicas
+from loadbay.processes.child import ask_parent
+from loadbay.processes.launcher import Launch, launcher
+from loadbay.runtime.allocator import apply_allocator
+from loadbay.runtime.placement import assigned_device, first_gpu_id, place
+from loadbay.scheduling.isolated import Isolation
+from loadbay.serving.other_ranks import start_ranks
+
+_isolation: Isolation
+_loaded: dict[str, Instance] = {}
+_replicas: list[Replicas] = []
+"""They keep their files while this process lives."""
+
+
+def set_up(chain: Sequence[ModelSpec], settings: Settings) -> None:
+    global _isolation
+    sys.dont_write_bytecode = True
+    if any(spec.wants_process for spec in chain):
+        launcher.split_off_server()
+    _isolation = Isolation(settings, Launch())
+    if any(backend_for(spec).uses_ranks for spec in chain):
+        start_ranks(chain[0].document.ranks)
+    if refused := apply_allocator(settings, chain[0].document):
+        raise LoadError(*refused)
+
+
+def load(spec: ModelSpec) -> Sequence[Failure]:
+    """Gives its warnings. The models that it uses have been loaded."""
+    if spec.split:
+        _loaded[spec.name] = _loaded[max(spec.split.keys() & _loaded, key=spec.split.__getitem__)]
+        return ()
+    try:
+        _loaded[spec.name] = _load(spec)
+    except BaseException as error:  # SystemExit too
+        found = diagnose(error, ask_parent("output"))
+        # There is no log for a hint to point to.
+        raise LoadError(*(replace(f, hint=None) if f.kind is Kind.UNKNOWN else f for f in found)) from None
+    return _loaded[spec.name].warnings
+
+
+def _load(spec: ModelSpec) -> Instance:
+    os.chdir(spec.folder)  # as in a worker
+    peers = {peer: _loaded[peer].model for peer in spec.uses}
+    device = place(spec, assigned_device(first_gpu_id()), peers.values())
+    on_stage = partial(ask_parent, "stage")
+    if not is_to_be_isolated(spec, None):
+        return load_model(spec, device, peers, on_stage)
+    request = LoadRequest(spec, [device], peers, lambda *_: None, may_tune=False)
+    _replicas.append(_isolation(request, on_stage, time.monotonic() + spec.load_timeout))
+    return _replicas[-1].first

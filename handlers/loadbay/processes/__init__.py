@@ -1,0 +1,1 @@
+"""Starts processes from a fork server, calls functions in them, and leaves none behind."""
