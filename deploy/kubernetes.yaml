@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: check
-          image: &image loadbay:0.1.0
+          image: &image loadbay:0.2.0
           args: [loadbay, check, model_store/models.mar]
           terminationMessagePolicy: FallbackToLogsOnError
           # The server's own limit, so that the memory plan is held against it.
