@@ -87,6 +87,23 @@ LIBRARIES = [
         {"vocabulary.py": "class Words: name = 'SIDE'"},
     ),
     Style(
+        "pickled_by_a_script",
+        """
+        import __main__, pickle
+        __main__.Net = type("Net", (), {"name": SIDE})
+        def answer(row, context): return pickle.loads(b"c__main__\\nNet\\n)R.").name
+        """,
+    ),
+    Style(
+        "stray_children",
+        """
+        def answer(row, context):
+            if not os.fork():
+                os._exit(len(SIDE))
+            return os.waitstatus_to_exitcode(os.wait()[1])
+        """,
+    ),
+    Style(
         "seeds",
         """
         import random, numpy
@@ -472,6 +489,20 @@ REPLIES = [
             return "a,b"
         """,
         statuses=(201, 404),
+    ),
+    Style(
+        "request_headers",
+        """
+        def answer(row, context):
+            names = sorted(context.get_all_request_header(0))
+            return [SIDE, names, context.get_request_header(0, "body"), len(context.get_request_id())]
+        """,
+    ),
+    Style(
+        "tensor",
+        """
+        def answer(row, context): return torch.arange(3) if FIRST else None
+        """,
     ),
     Style(
         "binary",
