@@ -4,7 +4,6 @@ import gzip
 import io
 import math
 import os
-import posixpath
 import shutil
 import tarfile
 import zlib
@@ -163,8 +162,7 @@ class Unpacker:
         """Count one entry against the limits, and say where it goes."""
         self._entries += 1
         self._bytes += max(size, 0)
-        name = name.lstrip("/")
-        parts = PurePosixPath(posixpath.normpath(name) if self._is_inner else name).parts
+        parts = PurePosixPath(name.lstrip("/")).parts
         most_entries = MAX_INNER_ENTRIES if self._is_inner else MAX_ENTRIES
         if self._entries > most_entries:
             raise self._error(Kind.ARTIFACT_FORMAT, f"has more than the limit of {most_entries:,} entries")

@@ -11,6 +11,7 @@ import pytest
 
 from loadbay import check
 from loadbay.artifacts import unpacker
+from loadbay.backends.handler.server import ServerSettings
 from tests.archives import eventually, failure_of, scaler
 from tests.handlers import SUBCLASS, function, mar
 
@@ -130,7 +131,6 @@ HARMLESS = {
         {"multi_handler.py": PLAIN.replace("Serves", "MultiModelHandler")},
         {"handler": "multi_handler.py"},
     ),
-    "dots-in-a-name": ({"handler.py": None, "a/../handler.py": ECHO}, {}),
 }
 
 
@@ -173,6 +173,19 @@ def test_what_will_be_installed_is_not_missed_but_torch_stays_the_hosts(archive)
     [(kind, severity, message)] = found(archive, more="install_requirements: true")
     assert (kind, severity) == ("version_mismatch", "warning") and "torch==1.0" in message
     assert [one[:2] for one in found(archive) if one[1] == "error"] == [("artifact_missing", "error")]
+
+
+def test_torchserves_own_setting_counts_unless_the_entry_says_no(archive, monkeypatch):
+    monkeypatch.setattr(ServerSettings, "current", ServerSettings({"install_py_dep_per_model": "true"}))
+    written(archive, {"r.txt": "no-such-package"}, requirementsFile="r.txt")
+    assert found(archive) == []
+    assert [one[0] for one in found(archive, more="install_requirements: false")] == ["dependency_missing"]
+
+
+def test_a_list_that_no_manifest_names_is_read_if_the_entry_installs_it(archive):
+    written(archive, {"requirements.txt": "torch==1.0"})
+    assert found(archive) == []
+    assert [one[0] for one in found(archive, more="install_requirements: true")] == ["version_mismatch"]
 
 
 def test_a_list_that_is_to_be_installed_must_be_there(archive):

@@ -68,6 +68,8 @@ def _check_folder(spec: ModelSpec, folder: Path, hollow: set[Path]) -> Iterator[
     yield from _not_hosted(settings)
     yield from _timeout(spec, settings)
     requirements = described.get("requirementsFile")
+    if not requirements and spec.install_requirements and _is_file(folder / "requirements.txt"):
+        requirements = "requirements.txt"  # Loose files have no manifest to name it.
     installs = bool(requirements and installs_requirements(spec))
     if requirements and _is_file(folder / requirements):
         yield from _requirements(folder / requirements, installs)
