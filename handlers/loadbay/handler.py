@@ -73,7 +73,7 @@ class MultiModelHandler(BaseHandler):  # type: ignore[misc]
         if ranks.size > 1:
             tag_lines(ranks.rank)
         if ranks.rank:
-            launcher.stop_if_idle()
+            launcher.stop_idle_servers()
             config = read_config(folder, config_file, discover=lambda _: {})
             self._set_up_process(config, place)
             ranks.step_timeout = timeouts_of(config.document).response

@@ -33,8 +33,10 @@ def servers(tmp_path_factory):
     mar(store, "triple", files={"handler.py": SUBCLASS, "m.pt": scaler(3).save}, serialized_file="m.pt")
     subprocess.run(["loadbay", "init", *store.glob("*.mar")], cwd=folder.folder, check=True)
     folder.classes(STREAMER)
+    folder.write("apart.py", "from loadbay import *\nclass Apart(Model): pass")
     folder.config(
-        (folder.folder / "model-config.yaml").read_text() + "  streamer: {class: 'mine:Streamer'}\n"
+        (folder.folder / "model-config.yaml").read_text()
+        + "  streamer: {class: 'mine:Streamer'}\n  apart: {class: 'apart:Apart', isolate: true}\n"
     )
     with (
         serve_archive(old, home, "reporter", properties=METRICS, wait=False) as stock,

@@ -49,7 +49,7 @@ def run(process, code):
 @pytest.fixture(scope="module", autouse=True)
 def server_stops():
     yield
-    launcher.stop_if_idle()
+    launcher.stop_idle_servers()
     assert not fork_servers()
 
 
@@ -98,6 +98,11 @@ def test_a_large_library_is_imported_once_and_only_for_those_that_ask(start):
     first, second, plain = start(libraries=["transformers"]), start(libraries=["transformers"]), start()
     assert [run(one, has_it) for one in (first, second, plain)] == [True, True, False]
     assert first.call(os.getppid) == second.call(os.getppid) != plain.call(os.getppid)
+    server = first.call(os.getppid)
+    first.close(), second.close()
+    launcher.stop_idle_servers()
+    eventually(lambda: not is_alive(server))
+    assert is_alive(plain.call(os.getppid))
 
 
 @pytest.mark.parametrize("ending", ["close", "crash"])

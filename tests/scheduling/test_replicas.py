@@ -81,6 +81,12 @@ def test_a_replacement_swaps_every_replica_and_loses_no_request(archive, togethe
     eventually(lambda: not any(map(is_alive, before)))
     assert (entry_of(client, "old")["replicas"], len(children())) == (2, 2)
 
+    archive.replace("old.mar", b"damaged")
+    eventually(lambda: entry_of(client, "old")["failures"])
+    (killed := children()[0]).kill()
+    eventually(lambda: len(set(children()) - {killed}) == entry_of(client, "old")["replicas"] == 2)
+    assert [reply.json()[1] for reply in together(client, "meet", "meet")] == [2, 2]
+
 
 def test_replicas_map_one_file_and_a_pipeline_calls_them(archive):
     archive.scaler("a.pt", 3)
@@ -98,6 +104,25 @@ def test_replicas_map_one_file_and_a_pipeline_calls_them(archive):
     children()[0].kill()
     eventually(lambda: entry_of(client, "a")["failures"] and entry_of(client, "a")["replicas"] == 2)
     assert [client.post("via", json=[[1, 1]]).json() for _ in range(3)] == [[[3, 3]]] * 3
+
+
+def test_a_pipelines_batch_keeps_one_replica_and_its_assignments_reach_them_all(archive):
+    archive.classes("""
+        class Remembers(Model):
+            def preprocess(self, request): self.last = request
+            def postprocess(self, _): return [self.last, self.threshold, os.getpid()]
+
+        class Via(Model):
+            def load(self): self.uses["p"].threshold = 0.9
+            def preprocess(self, request): return request.text
+            def inference(self, inputs):
+                return [self.uses["p"].postprocess(self.uses["p"].preprocess(one)) for one in inputs]
+    """)
+    archive.config("models: {p: {class: 'mine:Remembers', replicas: 2}, via: {class: 'mine:Via', uses: p}}")
+    client = archive.client()
+    answers = [client.post("via", word).json() for word in "abcd"]
+    assert [answer[:2] for answer in answers] == [[word, 0.9] for word in "abcd"]
+    assert len({answer[2] for answer in answers}) == 2
 
 
 def test_a_language_models_replicas_give_the_same_text(archive):

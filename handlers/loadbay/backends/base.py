@@ -140,6 +140,10 @@ class Backend(ABC):
         """The files outside `path` that the file at `path` names, to be watched with it. Never raises."""
         return []
 
+    def copies_files(self, spec: ModelSpec) -> bool:
+        """Whether a revision has its own copy, from which a replica can load after they have changed."""
+        return False
+
     def source(self, spec: ModelSpec) -> Path | None:
         """The file or folder that a loaded model came from."""
         return spec.file

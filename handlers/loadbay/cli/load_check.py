@@ -27,7 +27,7 @@ def load_each(findings: Findings) -> Iterator[Failure]:
     chains: dict[str, list[ModelSpec]] = {}  # for each model that loaded: its peers in order, then itself
     settings = findings.config.settings
     with ExitStack() as held:
-        held.callback(launcher.stop_if_idle)
+        held.callback(launcher.stop_idle_servers)
         for name in TopologicalSorter({name: spec.needs for name, spec in specs.items()}).static_order():
             if not (spec := specs.get(name)):
                 continue

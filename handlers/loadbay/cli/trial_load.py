@@ -60,6 +60,6 @@ def _load(spec: ModelSpec) -> Instance:
     on_stage = partial(ask_parent, "stage")
     if not is_to_be_isolated(spec, None):
         return load_model(spec, device, peers, on_stage)
-    request = LoadRequest(spec, [device], peers, lambda *_: None, may_tune=False)
+    request = LoadRequest(spec, [device], lambda: peers, lambda *_: None, may_tune=False)
     _replicas.append(_isolation(request, on_stage, time.monotonic() + spec.load_timeout))
     return _replicas[-1].first

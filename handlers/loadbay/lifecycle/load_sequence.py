@@ -39,6 +39,7 @@ class Loaded:
     model: Model
     task: Task
     backend: Backend
+    peers: Mapping[str, Model]
     bytes: int
     holds: Mapping[torch.device, int] = field(default_factory=dict)
     """The bytes of its tensors on each device."""
@@ -78,7 +79,7 @@ class Loaded:
 
     def close(self) -> None:
         """A module that a peer lent it is not its to close."""
-        if not any(self.model.module is peer.module for peer in self.model.uses.values()):
+        if not any(self.model.module is peer.module for peer in self.peers.values()):
             self.backend.close(self.model.module)
 
     @property
@@ -169,7 +170,12 @@ def _assemble(
     others = [value for value in vars(model).values() if id(value) not in {*borrowed, id(model.module)}]
     size = own.total() + sum(weight_bytes(other) for other in others if isinstance(other, torch.nn.Module))
     return Loaded(
-        model, task, backend, size, own + bytes_by_device(others if torch.cuda.is_initialized() else [])
+        model,
+        task,
+        backend,
+        peers,
+        size,
+        own + bytes_by_device(others if torch.cuda.is_initialized() else []),
     )
 
 

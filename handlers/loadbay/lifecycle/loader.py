@@ -63,7 +63,8 @@ class LoadRequest:
     spec: ModelSpec
     devices: Sequence[torch.device]
     """One for each replica."""
-    peers: Mapping[str, Model]
+    peers: Callable[[], Mapping[str, Model]]
+    """Makes the `uses` of one replica."""
     on_harm: OnHarm
     may_tune: bool = True
 
@@ -205,7 +206,7 @@ class Loader:
         spec, serving = claim.spec, self._store[claim.spec.name].revision
         if claim.is_isolated or not serving or serving.mark == mark or not may_be_isolated(spec):
             return
-        request = LoadRequest(spec, [claim.device], peers.models(), lambda *_: None, may_tune=False)
+        request = LoadRequest(spec, [claim.device], peers.models, lambda *_: None, may_tune=False)
         outcome = self._attempt(claim, partial(self._context.load_isolated, request), record, held)
         if isinstance(outcome, Replicas):
             outcome.close()
@@ -219,7 +220,7 @@ class Loader:
         if claim.is_isolated:
             devices = spread(spec, claim.device, claim.size.replicas)
             load = partial(
-                self._context.load_isolated, LoadRequest(spec, devices, peers.models(), self._on_harm)
+                self._context.load_isolated, LoadRequest(spec, devices, peers.models, self._on_harm)
             )
         outcome = self._attempt(claim, load, record, held)
         if isinstance(outcome, list) and self._make_room_on_device(claim, outcome):

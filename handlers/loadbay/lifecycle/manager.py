@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from loadbay.backends.registry import backend_for
 from loadbay.config import ModelSpec
 from loadbay.config.reader import read_entry
 from loadbay.crash.fingerprint import source_files
@@ -304,6 +305,9 @@ class ModelManager:
         if serving and not is_new and is_same_entry(serving.spec, spec) and not self._is_outdated(serving):
             self._restart_lost_replicas(name)  # Or else the load before this one has seen the change.
             return
+        if serving and backend_for(serving.spec).copies_files(serving.spec):
+            with suppress(LoadError):  # Its replacement may be refused, or may be the fix.
+                self._restart_lost_replicas(name)
         self.store.begin_load(name)
         revision = self._loader.load(spec, self._lease_peers(spec), files, verify=is_new, waited=waited)
         revision.downloads.push(downloads.pop_all())

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from loadbay.lifecycle.splits import pick
 
 if TYPE_CHECKING:
+    from loadbay.lifecycle.replicas import Replica
     from loadbay.lifecycle.revision import Lease, Revision
     from loadbay.model import Model
 
@@ -18,10 +19,30 @@ _SPECIAL_METHODS = [f"__{name}__" for name in ("call", "getitem", "len", "iter",
 
 
 class _Choice:
-    """The revision that stands for one name in `uses`. Only a split has several."""
+    """What stands for one name in `uses` during one batch: a split's member, and one of its replicas."""
 
     def __init__(self, shares: Mapping[Revision, float]) -> None:
         self.shares, self.revision = shares, pick(shares)
+        self.replica: Replica | None = None
+        """Whichever was free for the batch's first call."""
+
+
+class PeerModels(dict[str, "Model"]):
+    """The `uses` of one replica of a pipeline."""
+
+    def __init__(self, choices: Mapping[str, _Choice]) -> None:
+        super().__init__(
+            (name, cast("Model", _peer_class(type(choice.revision.loaded.model))(choice)))
+            for name, choice in choices.items()
+        )
+        self._choices = choices
+
+    def choose(self) -> None:
+        """Once for each of the pipeline's batches, so that all the steps of a request reach one model."""
+        for choice in self._choices.values():
+            choice.replica = None
+            if len(choice.shares) > 1:
+                choice.revision = pick(choice.shares)
 
 
 @dataclass
@@ -30,30 +51,21 @@ class Peers:
     shares: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """For each name in `uses`, the models that stand for it."""
 
-    def __post_init__(self) -> None:
-        revisions = {lease.revision.spec.name: lease.revision for lease in self.leases}
-        self._choices = {
-            name: _Choice({revisions[model]: share for model, share in shares.items()})
-            for name, shares in self.shares.items()
-        }
-
-    def models(self) -> dict[str, Model]:
-        return {
-            name: cast("Model", _peer_class(type(choice.revision.loaded.model))(choice))
-            for name, choice in self._choices.items()
-        }
+    def models(self) -> PeerModels:
+        return PeerModels({name: _Choice(shares) for name, shares in self._by_revision().items()})
 
     def ids(self) -> dict[str, dict[str, float]]:
         return {
-            name: {revision.id: share for revision, share in choice.shares.items()}
-            for name, choice in self._choices.items()
+            name: {revision.id: share for revision, share in shares.items()}
+            for name, shares in self._by_revision().items()
         }
 
-    def choose(self) -> None:
-        """Once for each of the pipeline's batches, so that all the steps of a request reach one member."""
-        for choice in self._choices.values():
-            if len(choice.shares) > 1:
-                choice.revision = pick(choice.shares)
+    def _by_revision(self) -> dict[str, dict[Revision, float]]:
+        revisions = {lease.revision.spec.name: lease.revision for lease in self.leases}
+        return {
+            name: {revisions[model]: share for model, share in shares.items()}
+            for name, shares in self.shares.items()
+        }
 
 
 class _Peer:
@@ -71,14 +83,16 @@ class _Peer:
     def __getattr__(self, name: str) -> Any:
         model = (revision := self.__choice.revision).loaded.model
         if isinstance(getattr(type(model), name, None), property):
-            return _locked(revision, getattr, name)
+            return _locked(self.__choice, revision, getattr, name)
         value = getattr(model, name)
         is_method = inspect.ismethod(value) or (revision.is_isolated and name != "module" and callable(value))
-        return partial(_locked, revision, _call_method, name) if is_method else value
+        return partial(_locked, self.__choice, revision, _call_method, name) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         for revision in self.__choice.shares:
-            _locked(revision, setattr, name, value)
+            for replica in revision.replicas.running:
+                with revision.calls.running(revision, replica=replica) as call:
+                    setattr(call.replica.instance.model, name, value)
 
 
 def _peer_class(model_class: type) -> type[_Peer]:
@@ -91,11 +105,14 @@ def _peer_class(model_class: type) -> type[_Peer]:
     return type("Peer", (_Peer,), special) if special else _Peer
 
 
-def _locked(revision: Revision, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`action` is given the model of a replica that is free."""
-    with revision.calls.running(revision) as call:
-        revision.uses.choose()
-        return action(call.replica.instance.model, *args, **kwargs)
+def _locked(
+    choice: _Choice, revision: Revision, action: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """`action` is given the model. A method that the pipeline has kept may be of another member than now."""
+    chosen = choice.replica if choice.replica in revision.replicas.running else None
+    with revision.calls.running(revision, replica=chosen) as call:
+        choice.replica = call.replica
+        return action(call.replica.begin().model, *args, **kwargs)
 
 
 def _call_method(model: Model, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Protocol
 
+from loadbay.lifecycle.peers import PeerModels
+
 if TYPE_CHECKING:
     import torch
 
@@ -28,6 +30,8 @@ class Instance(Protocol):
     def device(self) -> torch.device: ...
     @property
     def model(self) -> Model: ...
+    @property
+    def peers(self) -> Mapping[str, Model]: ...
     @property
     def bytes(self) -> int: ...
     @property
@@ -57,6 +61,12 @@ class Replica:
         # A language model's scheduler serves several threads at once.
         is_shared = instance.generator and not instance.spec.class_
         self.call_lock = None if is_shared else threading.RLock()
+
+    def begin(self) -> Instance:
+        """For a call that has taken this replica. A pipeline chooses among its peers anew."""
+        if isinstance(self.instance.peers, PeerModels):
+            self.instance.peers.choose()
+        return self.instance
 
 
 class Replicas:
@@ -93,13 +103,13 @@ class Replicas:
             for load in loads:
                 load.result()
 
-    def take(self, seconds: float) -> Replica | None:
-        """None if none has become free in this time, or all are lost."""
+    def take(self, seconds: float, wanted: Replica | None = None) -> Replica | None:
+        """Any replica, or `wanted` unless that is lost. None if it is still busy, or all are lost."""
         with self._changed:
-            replica = self._take_free()
+            replica = self._take_free(wanted)
             if not replica and seconds and self.running:
                 self._changed.wait(seconds)
-                replica = self._take_free()
+                replica = self._take_free(wanted)
             return replica
 
     def give_back(self, replica: Replica) -> None:
@@ -137,14 +147,19 @@ class Replicas:
             self._by_number = {**self._by_number, number: replica}
             self._changed.notify_all()
 
-    def _take_free(self) -> Replica | None:
+    def _take_free(self, wanted: Replica | None) -> Replica | None:
+        if wanted and not wanted.is_lost:
+            return wanted if _try_lock(wanted) else None
         running = self.running
         for _ in running:
             self._turn = (self._turn + 1) % len(running)
-            replica = running[self._turn]
-            if not replica.call_lock or replica.call_lock.acquire(blocking=False):
-                return replica
+            if _try_lock(running[self._turn]):
+                return running[self._turn]
         return None
+
+
+def _try_lock(replica: Replica) -> bool:
+    return not replica.call_lock or replica.call_lock.acquire(blocking=False)
 
 
 def load_replicas(

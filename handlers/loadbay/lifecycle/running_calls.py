@@ -75,15 +75,16 @@ class RunningCalls:
         self,
         revision: Revision,
         on_timeout: Callable[[InferenceTimeout], None] | None = None,
-        shared: Replica | None = None,
+        replica: Replica | None = None,
     ) -> Iterator[Call]:
         """Give this thread a replica of the model. If the worker dies meanwhile, the model is a suspect.
 
-        `shared` is a language model's replica, which needs no lock, and in which generations have begun.
+        `replica` is the one in which its work has begun. A language model's needs no lock.
         """
         thread = threading.get_ident()
         outer = self._innermost.get(thread)
-        replica = shared or self._take_replica(revision, outer)
+        if not replica or replica.call_lock:
+            replica = self._take_replica(revision, replica, outer)
         try:
             now = time.monotonic()
             call = Call(
@@ -106,8 +107,7 @@ class RunningCalls:
                 if call.has_timed_out or (outer and outer.has_timed_out):
                     raise Interrupted
         finally:
-            if not shared:
-                revision.replicas.give_back(replica)
+            revision.replicas.give_back(replica)
 
     def renew(self, call: Call) -> None:
         """Each part of a stream restarts the default timeout, as it restarts TorchServe's own."""
@@ -152,14 +152,14 @@ class RunningCalls:
         own = started + (revision.spec.timeout or self._default_timeout)
         return min(own, outer.deadline if outer else math.inf)
 
-    def _take_replica(self, revision: Revision, outer: Call | None) -> Replica:
-        if replica := revision.replicas.take(0):
+    def _take_replica(self, revision: Revision, wanted: Replica | None, outer: Call | None) -> Replica:
+        if replica := revision.replicas.take(0, wanted):
             return replica
         try:
             if outer:
                 outer.is_waiting = True
             while True:
-                if replica := revision.replicas.take(_LOCK_POLL_SECONDS):
+                if replica := revision.replicas.take(_LOCK_POLL_SECONDS, wanted):
                     return replica
                 _refuse_if_stuck(revision)
                 if outer and outer.deadline < time.monotonic() + 2 * _LOCK_POLL_SECONDS:

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +40,9 @@ def main(tags: range, calls: int, callbacks: int, output: int) -> None:
     os._exit(0)  # The model's own threads may never end.
 
 
-def set_up(name: str, variables: Mapping[str, str], folder: str, path: Sequence[str] | None) -> None:
+def set_up(
+    name: str, variables: Mapping[str, str], folder: str, path: Sequence[str], has_own_packages: bool
+) -> None:
     """The first call. Afterwards, the process is as a new interpreter that has imported torch would be."""
     Path("/proc/self/comm").write_bytes(os.fsencode(name))
     os.environ.clear()
@@ -47,8 +50,8 @@ def set_up(name: str, variables: Mapping[str, str], folder: str, path: Sequence[
     tempfile.tempdir = None
     with suppress(OSError):
         os.chdir(folder)
-    if path is not None:
-        sys.path[:] = path
+    own_packages = [sysconfig.get_path("purelib")] if has_own_packages else []
+    sys.path[:] = [*own_packages, *path]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO, force=True)
     faulthandler.enable()

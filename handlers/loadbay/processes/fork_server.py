@@ -11,6 +11,7 @@ import signal
 import socket
 import stat
 import struct
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -43,6 +44,8 @@ def serve(requests: socket.socket, tags: range) -> NoReturn:
     os.setsid()
     _drop_connections(keep=requests.fileno())
     Path("/proc/self/comm").write_text("loadbay-forks")
+    for name in ("multi_handler", "loadbay.handler"):  # A worker makes its copy while it imports these.
+        sys.modules.pop(name, None)
     import_all()
     _Server(requests, tags).run()
 

@@ -52,7 +52,7 @@ class Launch:
     path: Sequence[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
     python: Path | None = None
-    """The interpreter of an environment with packages of its own. It keeps its own `sys.path`."""
+    """The interpreter of an environment with packages of its own. They come before `path`."""
     modules: Sequence[str] = ()
     """Those of loadbay that the process will run."""
     libraries: Sequence[str] = ()
@@ -61,13 +61,20 @@ class Launch:
 
 _Key = tuple[Path | None, tuple[str, ...]]
 """A server's interpreter, and the large libraries that it has imported."""
+_PLAIN: _Key = (None, ())
+
+
+@dataclass
+class _Server:
+    connection: socket.socket
+    watcher: threading.Thread
+    last_used: float = field(default_factory=time.monotonic)
 
 
 class Launcher:
     def __init__(self) -> None:
-        self._servers: dict[_Key, tuple[socket.socket, threading.Thread]] = {}
-        self._children: set[int] = set()
-        self._last_used = time.monotonic()
+        self._servers: dict[_Key, _Server] = {}
+        self._children: dict[int, _Key] = {}
         self._lock = threading.RLock()
 
     def split_off_server(self) -> None:
@@ -80,87 +87,90 @@ class Launcher:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             pid = fork_server.fork(partial(fork_server.serve, theirs, own_tags()[1:]))
-        self._keep((None, ()), ours, partial(os.waitpid, pid, 0))
+        self._keep(_PLAIN, Launch(), ours, partial(os.waitpid, pid, 0))
 
-    def start_server(self) -> None:
+    def start_server(self, launch: Launch) -> None:
         """Ahead of its first use."""
         with self._lock:
-            self._server((None, ()))
+            self._connection(_PLAIN, launch)
 
     def new_child(self, launch: Launch, descriptors: Sequence[int]) -> int:
         """Ask for a child. Gives its number, for `tags_for_child` and `child_has_ended`."""
         libraries = sorted(_LARGE_LIBRARIES.keys() & launch.libraries)
         if libraries and has_gpus():
             libraries = []  # Their imports ask CUDA about the GPUs.
+        key = (launch.python, tuple(libraries))
         with self._lock:
             number = next(number for number in count(1) if number not in self._children)
             request = (fork_server.NEW_CHILD, launch.modules, tags_for_child(number))
-            _send(self._server((launch.python, tuple(libraries))), request, descriptors)
-            self._children.add(number)
+            _send(self._connection(key, launch), request, descriptors)
+            self._children[number] = key
         return number
 
     def child_has_ended(self, number: int) -> None:
         with self._lock:
-            self._children.discard(number)
-            self._last_used = time.monotonic()
+            if server := self._servers.get(self._children.pop(number)):
+                server.last_used = time.monotonic()
 
-    @property
-    def idle_seconds(self) -> float:
-        """For how long the servers have run without a child."""
-        return time.monotonic() - self._last_used if self._servers and not self._children else 0
-
-    def stop_if_idle(self) -> None:
+    def stop_idle_servers(self, seconds: float = 0, *, keep_plain: Callable[[], bool] = bool) -> None:
+        """Stop each server that has had no child for this long."""
         with self._lock:
-            if self._children:
-                return
-            servers, self._servers = self._servers, {}
-            for connection, _ in servers.values():
-                _send(connection, (fork_server.STOP, (), None))
-        for _, watcher in servers.values():
-            watcher.join()
+            idle = {key for key, one in self._servers.items() if one.last_used + seconds <= time.monotonic()}
+            idle -= set(self._children.values())
+            if _PLAIN in idle and keep_plain():
+                self._servers[_PLAIN].last_used = time.monotonic()
+                idle.remove(_PLAIN)
+            stopped = [self._servers.pop(key) for key in idle]
+            for server in stopped:
+                _send(server.connection, (fork_server.STOP, (), None))
+        for server in stopped:
+            server.watcher.join()
 
-    def _server(self, key: _Key) -> socket.socket:
-        if key in self._servers and _is_open(self._servers[key][0]):
-            return self._servers[key][0]
+    def _connection(self, key: _Key, launch: Launch) -> socket.socket:
+        if key in self._servers and _is_open(self._servers[key].connection):
+            return self._servers[key].connection
         python, libraries = key
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             if libraries:
                 modules = [module for library in libraries for module in _LARGE_LIBRARIES[library]]
-                _send(self._server((python, ())), (fork_server.NEW_SERVER, modules, None), [theirs.fileno()])
-                self._keep(key, ours, lambda: None)
+                request = (fork_server.NEW_SERVER, modules, None)
+                _send(self._connection((python, ()), launch), request, [theirs.fileno()])
+                self._keep(key, launch, ours, lambda: None)
             else:
-                self._keep(key, ours, _new_interpreter(python, theirs.fileno()).wait)
+                self._keep(key, launch, ours, _new_interpreter(python, launch, theirs.fileno()).wait)
         return ours
 
-    def _keep(self, key: _Key, connection: socket.socket, reap: Callable[[], object]) -> None:
-        watcher = threading.Thread(
-            target=self._watch, args=[key, connection, reap], name="loadbay-forks", daemon=True
-        )
-        self._servers[key] = (connection, watcher)
+    def _keep(self, key: _Key, launch: Launch, connection: socket.socket, reap: Callable[[], object]) -> None:
+        arguments = [key, launch, connection, reap]
+        watcher = threading.Thread(target=self._watch, args=arguments, name="loadbay-forks", daemon=True)
+        self._servers[key] = _Server(connection, watcher)
         watcher.start()
 
-    def _watch(self, key: _Key, connection: socket.socket, reap: Callable[[], object]) -> None:
-        """While there are children, a dead server is replaced: it ends them if this process dies."""
+    def _watch(
+        self, key: _Key, launch: Launch, connection: socket.socket, reap: Callable[[], object]
+    ) -> None:
+        """A dead server is replaced while it has children, since it must end them if this process dies."""
         with suppress(OSError):
             connection.recv(1)
         with suppress(ChildProcessError):
             reap()
         with self._lock:
             connection.close()
-        if self._children and key in self._servers:
-            time.sleep(_RESTART_SECONDS)
-            with self._lock, suppress(OSError):
-                if self._children:
-                    self._server(key)
+            if key not in self._children.values():
+                return
+        time.sleep(_RESTART_SECONDS)
+        with self._lock, suppress(OSError):
+            if key in self._children.values():
+                self._connection(key, launch)
 
 
-def _new_interpreter(python: Path | None, requests: int) -> subprocess.Popen[bytes]:
+def _new_interpreter(python: Path | None, launch: Launch, requests: int) -> subprocess.Popen[bytes]:
     tags = own_tags()[1:]
     arguments = [loadbay.__file__, requests, tags.start, tags.stop, python or "", *_PATH]
     return subprocess.Popen(
         [python or sys.executable, "-c", _PROGRAM, *map(str, arguments)],
-        env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+        env={name: value for name, value in launch.variables.items() if name != "PYTHONPATH"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         pass_fds=[requests],

@@ -54,8 +54,7 @@ class Process:
             raise LoadError(NO_PROCESS)
         self.callbacks["output"] = self.output.text
         self._in_thread("callbacks", self._callbacks.serve, self._call_back)
-        path = None if launch.python else launch.path
-        self.call(child.set_up, self.name, launch.variables, launch.folder, path)
+        self.call(child.set_up, self.name, launch.variables, launch.folder, launch.path, bool(launch.python))
 
     def call(self, function: Callable[..., T] | str, *arguments: Any) -> T:
         """Run an importable function in the process. Raises what it raised, or `EOFError` for a death.

@@ -31,8 +31,8 @@ from loadbay.telemetry.progress import on_progress
 
 if TYPE_CHECKING:
     from loadbay.backends.base import ModuleHost
-    from loadbay.config import ModelSpec, Settings
-    from loadbay.lifecycle.loader import LoadRequest, OnHarm
+    from loadbay.config import Settings
+    from loadbay.lifecycle.loader import LoadRequest
     from loadbay.model import Request
     from loadbay.processes.launcher import Launch
     from loadbay.scheduling.batch import Deliver, SendPart
@@ -51,9 +51,10 @@ class Isolated:
     generator: TextGeneration | None = None
     _summary: model_process.Summary
 
-    def __init__(self, spec: ModelSpec, device: torch.device, on_harm: OnHarm) -> None:
-        self.spec, self.device, self._on_harm = spec, device, on_harm
-        self._process = Process(spec.name)
+    def __init__(self, request: LoadRequest, device: torch.device) -> None:
+        self.spec, self.device, self._on_harm = request.spec, device, request.on_harm
+        self.peers = request.peers()
+        self._process = Process(self.spec.name)
         self.callbacks = self._process.callbacks
         self._stage: Stage = "load"
 
@@ -150,19 +151,19 @@ class _WholeModel(Isolated):
     """Its class, its task and its module all run in the process."""
 
     def __init__(self, request: LoadRequest, device: torch.device, settings: Settings, threads: int) -> None:
-        super().__init__(request.spec, device, request.on_harm)
-        self._request, self._settings, self._threads = request, settings, threads
+        super().__init__(request, device)
+        self._may_tune, self._settings, self._threads = request.may_tune, settings, threads
         self.model = RemoteModel(self._use, device)
 
     def _load(self, on_stage: OnStage) -> None:
-        spec, peers, backend = self.spec, self._request.peers, backend_for(self.spec)
+        spec, peers, backend = self.spec, self.peers, backend_for(self.spec)
         self.callbacks["stage"] = on_stage
         self.callbacks["progress"] = on_progress.get(lambda _: None)
         self.callbacks["peer"] = lambda name, *arguments: use(peers[name], *arguments)
         registration = (backend.name, f"{type(backend).__module__}:{type(backend).__qualname__}")
         self.call(model_process.set_up_torch, self._settings, spec, registration, self._threads)
         devices = {spec.name: self.device} | {name: peer.device for name, peer in peers.items()}
-        tune_until = self._process.deadline if self._request.may_tune else None
+        tune_until = self._process.deadline if self._may_tune else None
         self._summary = self.call(model_process.load, spec, devices, tune_until)
         if self._summary.generates:
             self._generate_from_here()
@@ -198,7 +199,7 @@ class _ModuleAlone(Isolated):
     """Only its module runs in the process, which so needs next to nothing of loadbay."""
 
     def __init__(self, request: LoadRequest, device: torch.device, host: ModuleHost, threads: int) -> None:
-        super().__init__(request.spec, device, request.on_harm)
+        super().__init__(request, device)
         self._load_module = partial(host.load, self, device, threads)
 
     def _load(self, on_stage: OnStage) -> None:

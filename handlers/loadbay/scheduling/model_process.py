@@ -16,6 +16,7 @@ from loadbay.lifecycle.load_sequence import Loaded, load_model
 from loadbay.model import BadRequest, Request
 from loadbay.processes.channel import portable
 from loadbay.processes.child import ask_parent
+from loadbay.processes.launcher import launcher
 from loadbay.runtime.allocator import apply_allocator
 from loadbay.scheduling import batch, remote
 from loadbay.scheduling.job import Outcome
@@ -59,6 +60,7 @@ def load(spec: ModelSpec, devices: Mapping[str, torch.device], tune_until: float
         _loaded = load_model(spec, devices[spec.name], peers, enter, tune_until)
     except BaseException as error:
         raise LoadError(*failures_of(error, spec, stage, ask_parent("output"))) from None
+    launcher.stop_idle_servers()  # Tuning's export may have started one.
     generates = _loaded.generator is not None
     return Summary(_loaded.bytes, dict(_loaded.holds), _loaded.facts(), _loaded.warnings, generates)
 

@@ -273,8 +273,7 @@ class ModelQueue:
 
         with revision.calls.running(revision, partial(self._timed_out, lane, jobs, [])) as call:
             started, cpu_seconds = time.monotonic(), -time.thread_time()
-            loaded, threads = call.replica.instance, context.cpus.begin(lane, revision.replicas.wanted)
-            revision.uses.choose()
+            loaded, threads = call.replica.begin(), context.cpus.begin(lane, revision.replicas.wanted)
             try:
                 if isinstance(loaded, Isolated):
                     cpu_seconds += loaded.run_batch(requests, deliver, send_part, threads)

@@ -48,8 +48,7 @@ class RemoteModel(Model):
     """Arguments, results and other attributes are pickled."""
 
     def __init__(self, send: Send, device: torch.device) -> None:
-        self._call = partial(_Attribute, send)
-        self.device, self.module = device, self._call("module")
+        vars(self).update(_call=partial(_Attribute, send), device=device, module=_Attribute(send, "module"))
 
     def preprocess(self, request: Request) -> Any:
         return self._call("preprocess")(request)
@@ -65,6 +64,9 @@ class RemoteModel(Model):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._call(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._call("__setattr__")(name, value)
 
 
 class RemoteEngine(Engine):

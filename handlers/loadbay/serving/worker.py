@@ -99,10 +99,10 @@ class Worker:
             gc.freeze()  # Else each eviction's collection would walk all that torch has imported.
         is_continuous = self._is_live and config.frontend("continuousBatching", False)
         if self._needs_fork_server():
-            launcher.start_server()
+            launcher.start_server(context.launch)
         else:
-            launcher.stop_if_idle()
-        chores = [self.status.restore, self._stop_idle_fork_server]
+            launcher.stop_idle_servers()
+        chores = [self.status.restore, self._stop_idle_fork_servers]
         self.manager.start(*chores, *[self._look_for_siblings] * is_continuous)
         if is_continuous:
             self._look_for_siblings()
@@ -160,10 +160,8 @@ class Worker:
     def _needs_fork_server(self) -> bool:
         return any(slot.spec and slot.spec.wants_process for slot in self.manager.store.values())
 
-    def _stop_idle_fork_server(self) -> None:
-        """One that has only tried a replacement or made an export is kept a while, for the next."""
-        if launcher.idle_seconds > _FORK_SERVER_IDLE_SECONDS and not self._needs_fork_server():
-            launcher.stop_if_idle()
+    def _stop_idle_fork_servers(self) -> None:
+        launcher.stop_idle_servers(_FORK_SERVER_IDLE_SECONDS, keep_plain=self._needs_fork_server)
 
     def _look_for_siblings(self) -> None:
         """An idle sibling blocks the frontend's next round, so no request may be held while there is one."""
@@ -198,7 +196,7 @@ class Worker:
         self.status.leave()
         self.dispatcher.close()
         self.manager.stop()
-        launcher.stop_if_idle()
+        launcher.stop_idle_servers()
         self._journal.close()
 
     def _load_or_exit(self, names: list[str]) -> None:

@@ -1,6 +1,7 @@
 """What a handler's own process gives it, and what ends with that process."""
 
 import os
+import sys
 
 import psutil
 import pydantic
@@ -116,10 +117,16 @@ def test_a_load_that_fails_is_named_with_its_line_or_its_native_output(archive):
     eventually(lambda: not children())
 
 
-def test_an_archive_gets_its_own_packages_only_when_it_asks_and_a_failed_install_fails_it_alone(archive):
+def test_an_archive_gets_its_own_packages_only_when_it_asks_and_a_failed_install_fails_it_alone(
+    archive, monkeypatch
+):
     """loadbay itself needs pydantic 2."""
     own = archive.folder / wheel(archive.folder, "pydantic", "1.0", code="VERSION = 'own'")
-    handler = "import pydantic, torch\n" + function("[pydantic.VERSION, torch.__file__]")
+    monkeypatch.setattr(
+        "loadbay.processes.launcher._PATH", [str(archive.write("beside.py", "").parent), *sys.path]
+    )
+    handler = "import importlib.util, pydantic, torch\nassert not importlib.util.find_spec('beside')\n"
+    handler += function("[pydantic.VERSION, torch.__file__]")
     for name, wanted in {"old": own.name, "bad": "no-such-package"}.items():
         files = {"handler.py": handler, "r.txt": f"--no-index\n{wanted}", own.name: own.read_bytes()}
         mar(archive.folder, name, files=files, requirements_file="r.txt")

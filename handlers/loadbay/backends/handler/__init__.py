@@ -39,6 +39,11 @@ class Handler(Backend):
         # `path: .` names loadbay's own archive, once it has been packed.
         return "handler" if is_archive(path) and not os.path.lexists(path / "multi_handler.py") else None
 
+    def copies_files(self, spec: ModelSpec) -> bool:
+        from loadbay.backends.handler.folder import is_packed
+
+        return is_packed(spec) and not spec.handler_files
+
     def config_problems(self, spec: ModelSpec) -> Iterator[tuple[str, str]]:
         yield from ((key.rstrip("_"), text) for key, text in _NOT_FOR_HANDLERS.items() if getattr(spec, key))
 
