@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from loadbay.artifacts.manifest import MANIFEST
 from loadbay.artifacts.stamps import stamp, until_changed
-from loadbay.backends.handler.folder import Described, describe_archive, is_packed
+from loadbay.backends.handler.folder import Described, describe_archive, is_packed, top_of
 from loadbay.config import ModelSpec
 from loadbay.lifecycle.store import Slot
 
@@ -56,8 +56,8 @@ def _on_disk(spec: ModelSpec) -> Release | None:
         return None
     if spec.file and is_packed(spec):
         described = describe_archive(spec.file)
-    elif spec.file and stamp(spec.file / MANIFEST):
-        described = _describe_unpacked(spec.file / MANIFEST)
+    elif spec.file and stamp(manifest := top_of(spec.file) / MANIFEST):
+        described = _describe_unpacked(manifest)
     else:
         return Release(spec.name, "1.0")
     return Release(described.name, described.version) if described.size else None

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 
+from loadbay.backends.handler.server import ServerSettings
 from tests.archives import entry_of, eventually, scaler
 from tests.handlers import NET, PLAIN_CLASS, SUBCLASS, function, mar, reporter
 
@@ -57,12 +58,25 @@ def test_a_model_file_is_filled_from_its_state_dict(archive):
     assert entry_of(client, "old")["bytes"] == 16
 
 
-def test_a_built_in_handler_and_envelope_are_found_by_name(archive):
-    described = {"modelName": "old", "modelVersion": "1", "serializedFile": "model.pt"}
-    described |= {"handler": "base_handler", "envelope": "body"}
+def test_a_built_in_handler_and_the_servers_envelope_are_found_by_name(archive, monkeypatch):
+    monkeypatch.setattr(ServerSettings, "current", ServerSettings({}, envelope="body"))
+    described = {
+        "modelName": "old",
+        "modelVersion": "1",
+        "serializedFile": "model.pt",
+        "handler": "base_handler",
+    }
     archive.write("old/MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": described}))
     archive.scaler("old/model.pt", 3)
-    assert serving(archive, archive.folder / "old").post("old", json=[1.0, 2.0]).json() == [3, 6]
+    client = serving(archive, archive.folder / "old")
+    assert (client.post("old", json=[1.0, 2.0]).json(), entry_of(client, "old")["bytes"]) == ([3, 6], 16)
+
+
+def test_an_archive_inside_a_lone_folder_is_found_and_its_manifests_envelope_is_ignored(archive):
+    described = {"modelName": "old", "modelVersion": "2", "handler": "own.py", "envelope": "body"}
+    archive.write("old/inner/MAR-INF/MANIFEST.json", json.dumps({"model": described}))
+    archive.write("old/inner/own.py", function("row['body']"))
+    assert serving(archive, archive.folder / "old").post("old/2", json=[1]).json() == [1]
 
 
 def test_loose_files_stand_for_the_archivers_flags(archive):
@@ -144,14 +158,11 @@ def test_a_handler_that_hangs_gets_a_timeout(archive):
     )
 
 
-def test_weights_are_counted_behind_an_envelope_and_micro_batching(archive):
-    plain, micro = scaling(archive, 3, "plain"), scaling(archive, 3, "micro", source=MICRO_BATCHING)
-    wrapped = scaling(archive, 3, "wrapped", archive_format="no-archive")
-    manifest = json.loads((wrapped / "MAR-INF/MANIFEST.json").read_text())
-    manifest["model"]["envelope"] = "body"
-    (wrapped / "MAR-INF/MANIFEST.json").write_text(json.dumps(manifest))
-    client = serving(archive, plain, micro, wrapped)
-    assert [entry_of(client, name)["bytes"] for name in ("plain", "micro", "wrapped")] == [2 * 2 * 4] * 3
+def test_weights_are_counted_behind_micro_batching(archive):
+    client = serving(
+        archive, scaling(archive, 3, "plain"), scaling(archive, 3, "micro", source=MICRO_BATCHING)
+    )
+    assert [entry_of(client, name)["bytes"] for name in ("plain", "micro")] == [2 * 2 * 4] * 2
 
 
 def test_a_replaced_handlers_micro_batching_threads_end(archive):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,8 +35,10 @@ class Handler(Backend):
     def implied_task(self, path: Path) -> str | None:
         from loadbay.backends.handler.folder import is_archive
 
-        # `path: .` names loadbay's own archive, once it has been packed.
-        return "handler" if is_archive(path) and not os.path.lexists(path / "multi_handler.py") else None
+        with suppress(OSError):  # `path: .` names loadbay's own archive, once it has been packed.
+            if b"import loadbay" in (path / "multi_handler.py").read_bytes():
+                return None
+        return "handler" if is_archive(path) else None
 
     def copies_files(self, spec: ModelSpec) -> bool:
         from loadbay.backends.handler.folder import is_packed

@@ -4,6 +4,8 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,16 @@ _OPTIONS_FILE = "loadbay-options.yaml"
 
 def is_archive(path: Path) -> bool:
     """Packed or not. A damaged or missing file counts by its name, so that it is reported as an archive."""
-    return path.name.lower().endswith(_ARCHIVE_SUFFIXES) or os.path.lexists(path / "MAR-INF")
+    return path.name.lower().endswith(_ARCHIVE_SUFFIXES) or os.path.lexists(top_of(path) / "MAR-INF")
+
+
+def top_of(folder: Path) -> Path:
+    """TorchServe looks inside a folder whose only entry is a folder."""
+    with suppress(OSError):
+        entries = list(islice(folder.iterdir(), 2))
+        if len(entries) == 1 and entries[0].name != "MAR-INF" and (entries[0] / "MAR-INF").is_dir():
+            return entries[0]
+    return folder
 
 
 def is_packed(spec: ModelSpec) -> bool:
@@ -40,7 +51,7 @@ def fill_folder(spec: ModelSpec, folder: Path, *, weights: bool = True) -> set[P
     elif spec.file and is_packed(spec):
         hollow = Unpacker(spec.file, folder, is_inner=True).unpack_small_files()
     elif spec.file and spec.file.is_dir():
-        _link_all(spec.file, folder)
+        _link_all(top_of(spec.file), folder)
     if spec.handler or spec.model_file or spec.options:
         _apply_entry(spec, folder)
     return hollow
@@ -61,7 +72,7 @@ class Described(NamedTuple):
 
 def describe_archive(path: Path) -> Described:
     try:
-        return _describe_folder(path) if path.is_dir() else _describe_packed(path)
+        return _describe_folder(top_of(path)) if path.is_dir() else _describe_packed(path)
     except (LoadError, OSError):
         return Described(path.name.partition(".")[0])
 

@@ -46,7 +46,7 @@ class Unpacked:
             handler,
             handler_module(handler),
             self.batch_size,
-            server.envelope or self.described.get("envelope"),
+            server.envelope,  # TorchServe overwrites a manifest's own with it.
             server_flag(server.properties, "limit_max_image_pixels", True),
             server.metrics_config or str(Path(ts.__file__).parent / "configs/metrics.yaml"),
             device.index if device.type == "cuda" and not wants_cpu else None,
