@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+from loadbay.processes.launcher import launcher
 from tests.archives import Archive
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -39,8 +40,18 @@ def quick_collections():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def lasting_fork_server(request, monkeypatch):
+    """A new one would import torch again for each client."""
+    if not request.node.get_closest_marker("stops_fork_server"):
+        stop = launcher.stop_idle_servers
+        monkeypatch.setattr(
+            launcher, "stop_idle_servers", lambda seconds=0, **_: stop(seconds, keep_plain=lambda: True)
+        )
+
+
 @pytest.fixture
-def archive(tmp_path):
+def archive(tmp_path, lasting_fork_server):
     """An empty archive folder. The clients that it opens are closed after the test."""
     with ExitStack() as clients:
         yield Archive(tmp_path / "archive", clients)

@@ -16,6 +16,8 @@ from loadbay.processes.process import Process
 from tests.archives import eventually
 from tests.children import fork_servers, is_alive
 
+pytestmark = pytest.mark.stops_fork_server
+
 # It leaves its parent, its session and its environment behind.
 DAEMON = """
 import os, subprocess

@@ -12,7 +12,7 @@ from loadbay.backends.handler.server import installs_requirements
 from loadbay.config import read_config
 from tests.archives import entry_of, eventually, failure_of
 from tests.backends.handler.test_environment import wheel
-from tests.children import children, is_alive
+from tests.children import children, fork_servers, is_alive
 from tests.handlers import function, mar
 
 LEDGER = """
@@ -72,6 +72,7 @@ def test_what_initialize_set_up_stays_and_what_the_workers_models_changed_is_not
         assert client.post("old", b"x").json() == [True, 3, "torch.bfloat16", True, "at the start"]
 
 
+@pytest.mark.stops_fork_server
 def test_eviction_ends_its_process_with_its_helpers_its_folder_and_its_descriptors(archive):
     for name in "ab":
         mar(archive.folder, name, files={"handler.py": WITH_HELPER, "weights.bin": bytes(1 << 20)})
@@ -87,7 +88,7 @@ def test_eviction_ends_its_process_with_its_helpers_its_folder_and_its_descripto
     assert not (is_alive(pid) or is_alive(helper) or os.path.exists(folder))  # noqa: PTH110
     eventually(lambda: me.num_fds() <= descriptors)
     client.close()
-    assert not me.children()
+    assert not fork_servers()
 
 
 def test_a_first_segfault_or_exit_costs_only_its_own_request(archive):
