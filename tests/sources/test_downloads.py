@@ -132,7 +132,7 @@ def test_a_cut_download_is_named_leaves_nothing_and_is_tried_again(archive, site
 
 
 def test_a_silent_download_is_named(archive, site, monkeypatch):
-    monkeypatch.setattr("loadbay.sources.remote.SILENT_SECONDS", 0.5)
+    monkeypatch.setattr("loadbay.sources.file_systems.SILENT_SECONDS", 0.5)
     site.may_go_on.clear()
     assert failure_of(serving(archive, f"{site.url}/a.pt").post("a", json=ONES))["kind"] == "download_failed"
 

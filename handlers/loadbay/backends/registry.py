@@ -57,7 +57,8 @@ def backend_for_file(spec: ModelSpec) -> Backend:
 
 def implied_task(name: str | None, folder: Path, given: str | None) -> str | None:
     """The task of an entry that names none, from its `backend` and its `path`, which may be a hub name."""
-    from loadbay.artifacts.hub import described_at  # It imports the config, which imports this module.
+    # It imports the config, which imports this module.
+    from loadbay.artifacts.hub_download import described_at
 
     if name and name not in _BACKENDS:
         return None

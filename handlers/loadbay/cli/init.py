@@ -12,7 +12,8 @@ import typer
 import yaml
 
 from loadbay.artifacts.formats import SERVABLE, Format, identify
-from loadbay.artifacts.hub import described_at, is_hub_name
+from loadbay.artifacts.hub import is_hub_name
+from loadbay.artifacts.hub_download import described_at
 from loadbay.backends.handler.folder import describe_archive, is_archive
 from loadbay.backends.registry import implied_task
 from loadbay.cli.default_versions import default_version

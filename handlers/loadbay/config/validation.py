@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from loadbay.config.document import Document
 from loadbay.config.schema import TensorSample, Trace
+from loadbay.config.urls import is_url, shown
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -20,6 +21,12 @@ _PATTERNS = {
     "device": "should be `auto`, `cpu`, `cuda`, `cuda:N`, `neuron:N` or `none`",
 }
 _MAPPINGS = {"allocator": "`{expandable_segments: true}`", "trace": "`{dir: /var/tmp/traces}`"}
+
+
+class _ShortRepr(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        """A long text keeps its end, and a URL's end may be its signature."""
+        return super().repr_str(shown(x) if is_url(x) else x, level)
 
 
 def validate(schema: type[Schema], data: Any, document: Document, *keys: str) -> Schema:
@@ -45,7 +52,7 @@ def _keys(schema: type[BaseModel]) -> list[str]:
 
 def _describe(problem: ErrorDetails, key: str, known: Sequence[str]) -> str:
     value = problem["input"]
-    found = reprlib.repr(value)
+    found = _ShortRepr().repr(value)
     match problem["type"]:
         case "extra_forbidden" | "invalid_key":
             return f"Unknown key `{key}`.{did_you_mean(str(problem['loc'][-1]), known)}"

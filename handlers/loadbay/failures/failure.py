@@ -58,7 +58,8 @@ class Failure:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", Kind(self.kind))
-        # File names and exception texts can hold lone surrogates, which JSON cannot, and URLs with keys.
+        # File names and exception texts can hold lone surrogates, which JSON cannot. loadbay's own messages
+        # name a URL by `shown`, but a class's exception or a log may quote one whole.
         for name in ("message", "model", "hint", "where", "cause"):
             if text := getattr(self, name):
                 object.__setattr__(

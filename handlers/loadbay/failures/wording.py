@@ -40,7 +40,7 @@ def printable(text: str) -> str:
 
 def summary(error: BaseException) -> str:
     """An exception in one bounded line, without the traceback that TorchScript puts in its text."""
-    text = "".join(format_exception_only(type(error), error)).strip()
+    text = without_secrets("".join(format_exception_only(type(error), error)).strip())
     if "Traceback of TorchScript" in text:
         text = text.splitlines()[-1]
     line = " ".join(_COLOUR.sub("", text[:2000]).split()).removeprefix("builtins.")
@@ -49,13 +49,15 @@ def summary(error: BaseException) -> str:
 
 def traceback_text(error: BaseException) -> str:
     """For the log. Indented, since TorchServe acts on lines that start with `[METRICS]` or `[PID]`."""
-    return "".join(f"\n  {printable(line)}" for line in "".join(format_exception(error)).splitlines())
+    lines = without_secrets("".join(format_exception(error))).splitlines()
+    return "".join(f"\n  {printable(line)}" for line in lines)
 
 
 def without_secrets(text: str) -> str:
-    """Takes the user, the password and the query out of each URL."""
-    if "://" not in text:
+    """For text that other programs wrote: takes the user, the password and the query out of each URL."""
+    if "/" not in text:
         return text
     # A password may hold a slash. What follows the first colon is one unless it is a port.
     text = re.sub(r"://([^\s/:\[]{0,2000}:(?!\d*/)\S{0,2000}|[^\s/]{1,2000})@", "://", text)
-    return re.sub(r"(://[^\s?]{1,2000})\?[^\s'\"`]+", r"\1", text)
+    # A query may hold quotes, so only those at its end are left. urllib3 names a URL by its path alone.
+    return re.sub(r"((?:://|url: /)[^\s?]{0,2000})\?\S*[^\s'\"`),.]", r"\1", text)

@@ -17,6 +17,8 @@ from loadbay.failures import Failure, Kind, LoadError, human_bytes
 from loadbay.host.cache_dir import cache_dir
 from loadbay.host.state_dir import hold, write_whole
 
+ON_HUB = "hub"
+"""In place of a download's key, for a name that the Hugging Face hub has served."""
 _POLL_SECONDS = 0.05
 
 Fill = Callable[[Path, Callable[[int], None]], None]
@@ -30,20 +32,23 @@ class DownloadCache:
     def folder_of(self, key: str) -> Path:
         return self._folder / key
 
-    def last_good(self, source: str, held: ExitStack | None = None) -> Path | None:
-        """The folder that was last set for this source, if it is still here. It stays until `held` closes."""
+    def last_good(self, source: str) -> str | None:
+        """The key that was last set for this source. Its download may have gone since."""
         with suppress(OSError):
-            key = (self._folder / f"{source}.good").read_text()
-            if held:
-                self._keep(key, held)
-            if key and self.folder_of(key).is_dir():
-                return self.folder_of(key)
+            return (self._folder / f"{source}.good").read_text() or None
         return None
 
-    def set_last_good(self, source: str, folder: Path) -> None:
-        if folder.parent == self._folder:  # A hub name has no folder here.
-            with suppress(OSError):  # A full disk must not keep a whole download from being used.
-                write_whole(self._folder / f"{source}.good", folder.name.encode())
+    def set_last_good(self, source: str, key: str) -> None:
+        with suppress(OSError):  # A full disk must not keep a whole download from being used.
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_whole(self._folder / f"{source}.good", key.encode())
+
+    def keep_if_there(self, key: str, held: ExitStack) -> bool:
+        """Whether the cache has this download, which then stays until `held` closes."""
+        with suppress(OSError):
+            self._keep(key, held)
+            return self.folder_of(key).is_dir()
+        return False
 
     def get(self, key: str, fill: Fill, on_wait: Callable[[], None], held: ExitStack) -> Path:
         """The download's folder, which stays until `held` closes. Only one process fills it."""

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loadbay.artifacts.hub import partial_snapshot
 from loadbay.artifacts.stamps import sha256
 from loadbay.config import ModelSpec
 from loadbay.config.reader import read_entry
+from loadbay.config.urls import shown, without_password
 from loadbay.failures import Failure, Kind, LoadError
-from loadbay.sources.download_cache import DownloadCache
+from loadbay.sources.download_cache import ON_HUB, DownloadCache
 from loadbay.sources.entry_sources import BesideConfig, Source, sources_of
-from loadbay.sources.remote import RemoteFile, download, last_name, shown
+from loadbay.sources.remote import RemoteFile, download, last_name
 
 log = logging.getLogger("loadbay")
 
@@ -36,6 +36,10 @@ class _Step:
     files: list[RemoteFile]
     """To be downloaded, unless the cache has the folder."""
     earlier: Path | None = None
+
+
+_HUB_STEP = _Step(ON_HUB, [])
+"""The only step of a name that is the hub's. Its backend downloads it."""
 
 
 class Downloads:
@@ -63,7 +67,7 @@ class Downloads:
     def cached_copy(self, spec: ModelSpec) -> ModelSpec | None:
         """Downloads nothing, and gives None unless the cache has it all. Raises `LoadError`."""
         steps = {source.key: self._last_step(source) for source in sources_of(spec)}
-        folders = {key: self._cache.folder_of(step.key) for key, step in steps.items() if step}
+        folders = {key: self._cache.folder_of(step.key) for key, step in steps.items() if step != _HUB_STEP}
         if not all(folder.is_dir() for folder in folders.values()):
             return None
         return _with_copies(spec, lambda source: folders.get(source.key))
@@ -71,19 +75,26 @@ class Downloads:
     def note_loaded(self, copy: ModelSpec) -> None:
         """Its files are the ones to fall back on."""
         for source in sources_of(copy.source):
-            is_code = isinstance(source, BesideConfig)
-            folder = copy.folder if is_code else Path(getattr(copy, source.key)).parent
-            self._cache.set_last_good(_id_of(source), folder)
+            if isinstance(source, BesideConfig):
+                key = copy.folder.name
+            elif (local := getattr(copy, source.key)) != getattr(copy.source, source.key):
+                key = Path(local).parent.name
+            else:
+                key = ON_HUB
+            self._cache.set_last_good(_id_of(source), key)
 
     def last_good_copy(self, spec: ModelSpec, held: ExitStack) -> ModelSpec | None:
         """With the files that last loaded, unless they have gone or have just been tried. Asks no server."""
         folders, is_untried = {}, False
         for source in sources_of(spec):
-            if folder := self._cache.last_good(id_ := _id_of(source), held):
-                step = self._tried.get(spec.name, {}).get(id_)
-                folders[source.key], is_untried = folder, is_untried or not step or step.key != folder.name
-            elif not source.hub_name:
+            if not (key := self._cache.last_good(id_ := _id_of(source))):
                 return None
+            if key != ON_HUB:
+                if not self._cache.keep_if_there(key, held):
+                    return None
+                folders[source.key] = self._cache.folder_of(key)
+            step = self._tried.get(spec.name, {}).get(id_)
+            is_untried = is_untried or not step or step.key != key
         return _with_copies(spec, lambda source: folders.get(source.key)) if is_untried else None
 
     def has_changed(self, spec: ModelSpec) -> bool:
@@ -100,9 +111,9 @@ class Downloads:
         self._tried.pop(name, None)
 
     def _steps(self, source: Source) -> Iterator[_Step]:
-        """A file says what it needs, so the steps end at one that is not cached. A hub name has none."""
+        """A file says what it needs, so the steps end at one that is not cached."""
         try:
-            step = self._first_step(source)
+            step: _Step | None = self._first_step(source)
             while step:
                 yield step
                 folder = self._cache.folder_of(step.key)
@@ -113,21 +124,19 @@ class Downloads:
             where = source.spec.where(source.key)
             raise LoadError(*(replace(failure, where=where) for failure in error.failures)) from None
 
-    def _first_step(self, source: Source) -> _Step | None:
+    def _first_step(self, source: Source) -> _Step:
         id_ = _id_of(source)
         if source.digest and self._cache.folder_of(id_).is_dir():
             return _Step(id_, [])  # A digest says what the content is, so the server need not be asked.
-        try:
-            files = source.files()
-        except LoadError as error:
-            is_missing = error.failures[0].kind is Kind.ARTIFACT_MISSING
-            if source.hub_name and (is_missing or partial_snapshot(source.hub_name)):
-                return None
-            raise
+        # A name that has ever been the repository's does not move to the hub.
+        was_here = self._cache.last_good(id_) not in (None, ON_HUB)
+        files = source.files() if was_here else source.files_unless_on_hub()
+        if files is None:
+            return _HUB_STEP
         return _Step(id_ if source.digest else self._key(source, id_, files), files)
 
-    def _last_step(self, source: Source) -> _Step | None:
-        return [None, *self._steps(source)][-1]
+    def _last_step(self, source: Source) -> _Step:
+        return list(self._steps(source))[-1]
 
     def _key(self, source: Source, base: str, files: list[RemoteFile]) -> str:
         """A file without a version may have changed at any time, so no other worker or entry may use it."""
@@ -140,6 +149,8 @@ class Downloads:
         try:
             for step in self._steps(source):
                 tried[id_] = step
+                if step == _HUB_STEP:
+                    return None
                 fill = partial(self._fill, source, step, progress)
                 folder = self._cache.get(step.key, fill, partial(progress.add, 0), held)
                 if source.digest and not step.earlier:
@@ -150,7 +161,7 @@ class Downloads:
             hint = "Set LOADBAY_CACHE_DIR to a folder that TorchServe's user may write."
             raise LoadError(Failure(kind, message, hint=hint, retryable=True)) from None
         if folder and not self._cache.last_good(id_):
-            self._cache.set_last_good(id_, folder)
+            self._cache.set_last_good(id_, folder.name)
         return folder
 
     def _fill(
@@ -250,10 +261,8 @@ def _with_copies(spec: ModelSpec, folder_of: Callable[[Source], Path | None]) ->
 
 def _id_of(source: Source) -> str:
     """The same for every version of its files. A query counts, since it may choose the file."""
-    query = "" if source.digest else source.url.partition("?")[2]
-    return _hashed(
-        shown(source.url), query, source.digest, isinstance(source, BesideConfig) and source.spec.entry
-    )
+    url = without_password(source.url.partition("?")[0] if source.digest else source.url)
+    return _hashed(url, source.digest, isinstance(source, BesideConfig) and source.spec.entry)
 
 
 def _hashed(*values: object) -> str:

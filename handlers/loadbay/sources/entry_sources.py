@@ -3,22 +3,22 @@
 import ast
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from loadbay.artifacts.hub import is_hub_name
 from loadbay.backends.registry import backend_for
 from loadbay.config import CONFIG_NAME, ModelSpec
 from loadbay.config.urls import url_under
-from loadbay.failures import Kind, LoadError
-from loadbay.sources.remote import RemoteFile, files_at, last_name
+from loadbay.failures import LoadError
+from loadbay.sources.remote import NoFileError, NotFoundError, RemoteFile, files_at, last_name, look_up
 
 _LABELS = "index_to_name.json"
 _NEVER_THE_USERS = sys.stdlib_module_names | {"loadbay", "numpy", "torch", "ts"}
-# A server that lists no folders, as nginx and S3 by default, refuses what it does not have.
-_ABSENT = (Kind.ARTIFACT_MISSING, Kind.PERMISSION_DENIED)
+_NO_SUCH_FILE = "loadbay-no-such-file"
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,23 @@ class Source:
     def digest(self) -> str | None:
         return self.spec.sha256 if self.key == "path" else None
 
-    @property
-    def hub_name(self) -> str | None:
-        """In a remote repository, `OWNER/NAME` is the hub's only if the repository has no such folder."""
-        name = self.spec.path if self.key == "path" else None
-        return name if name and is_hub_name(self.spec.folder, name) else None
-
     def files(self) -> list[RemoteFile]:
         return files_at(self.url, last_name(self.url))
+
+    def files_unless_on_hub(self) -> list[RemoteFile] | None:
+        """In a remote repository, `OWNER/NAME` is the hub's only if the repository surely has no OWNER."""
+        name, repository = self.spec.path or "", self.spec.document.url
+        if self.key != "path" or not repository or not is_hub_name(self.spec.folder, name):
+            return self.files()
+        try:
+            return self.files()
+        except NoFileError as error:
+            # A revision marks the hub's name, even where the server will not say what it has.
+            if "@" not in name and not (isinstance(error, NotFoundError) and _lacks_owner(repository, name)):
+                hint = f"{error.failures[0].hint or ''} For the hub's model, write `{name}@main`.".strip()
+                raise LoadError(replace(error.failures[0], hint=hint)) from None
+        _confirm_readable(repository)
+        return None
 
     def companions(self, folder: Path) -> list[RemoteFile]:
         """What belongs beside the file that `folder` has, such as an ONNX graph's weights."""
@@ -50,7 +59,11 @@ class Source:
         paths = (Path(os.path.normpath(path)) for path in backend_for(local).companions(local))
         names = [str(path.relative_to(folder)) for path in paths if folder in path.parents and path != main]
         files = [file for name in names for file in files_at(url_under(self.url, f"../{name}"), name)]
-        return files + (_if_there(url_under(self.url, f"../{_LABELS}"), _LABELS) if self.spec.handler else [])
+        if self.spec.handler:
+            files += _file_if_there(url_under(self.url, f"../{_LABELS}"), _LABELS)
+            if not self.digest:
+                look_up(self.url)  # A server that refuses everything has not said that the labels are absent.
+        return files
 
 
 class BesideConfig(Source):
@@ -58,26 +71,32 @@ class BesideConfig(Source):
 
     def files(self) -> list[RemoteFile]:
         files = [file for module in _modules_of(self.spec) for file in self._module(module)]
-        if not files:  # A refusal of the config itself must not pass for a missing module.
-            files_at(url_under(self.url, CONFIG_NAME), CONFIG_NAME)
         if self.spec.handler or _takes_default_labels(self.spec):
-            absent = _ABSENT if self.spec.handler else (Kind.ARTIFACT_MISSING,)
-            files += _if_there(url_under(self.url, _LABELS), _LABELS, absent)
+            files += _file_if_there(url_under(self.url, _LABELS), _LABELS)
+        _confirm_readable(self.url)
         return files
 
     def companions(self, folder: Path) -> list[RemoteFile]:
         """The modules that those in `folder` import."""
         imported = {name for source in folder.rglob("*.py") for name in _imports(source)} - _NEVER_THE_USERS
-        lacking = (name for name in sorted(imported) if not (folder / name).exists())
-        return [
-            file for name in lacking if not (folder / f"{name}.py").exists() for file in self._module(name)
+        lacking = [
+            name
+            for name in sorted(imported)
+            if not any((folder / one).exists() for one in (name, f"{name}.py"))
         ]
+        files = [file for name in lacking for file in self._module(name)]
+        if lacking:
+            _confirm_readable(self.url)
+        return files
 
     def _module(self, name: str) -> list[RemoteFile]:
         """Its file, or else its package. A folder without any Python is no package."""
-        if source := _if_there(url_under(self.url, f"{name}.py"), f"{name}.py"):
+        if source := _file_if_there(url_under(self.url, f"{name}.py"), f"{name}.py"):
             return source
-        package = _if_there(url_under(self.url, name), name)
+        try:
+            package = files_at(url_under(self.url, name), name)
+        except NoFileError:  # nginx refuses every folder by default. The load names an import that fails.
+            return []
         return package if any(file.name.endswith(".py") for file in package) else []
 
 
@@ -108,10 +127,35 @@ def _imports(source: Path) -> Iterator[str]:
                 yield node.module.partition(".")[0]
 
 
-def _if_there(url: str, name: str, absent: tuple[Kind, ...] = _ABSENT) -> list[RemoteFile]:
+def _file_if_there(url: str, name: str) -> list[RemoteFile]:
+    """A bucket without ListBucket refuses what it does not have, and some sites answer with a page.
+
+    Such an answer means "absent" only if the server gives the same for a file that cannot be there.
+    """
     try:
         return files_at(url, name)
-    except LoadError as error:
-        if error.failures[0].kind not in absent:
-            raise
-    return []
+    except NotFoundError:
+        return []
+    except NoFileError as error:
+        if type(error) is _answer_for(url_under(url, f"../{_NO_SUCH_FILE}"), partial(files_at, name=name)):
+            return []
+        raise
+
+
+def _answer_for(url: str, ask: Callable[[str], object]) -> type[NoFileError] | None:
+    try:
+        ask(url)
+    except NoFileError as error:
+        return type(error)
+    return None
+
+
+def _lacks_owner(repository: str, name: str) -> bool:
+    """A server that lists no folders may deny them, and still have the files in them."""
+    paths = (name.partition("/")[0] + "/", f"{name}/config.json")
+    return all(_answer_for(url_under(repository, path), look_up) is NotFoundError for path in paths)
+
+
+def _confirm_readable(repository: str) -> None:
+    """A server that has lost the config too, or refuses it, has not said that other files are absent."""
+    files_at(url_under(repository, CONFIG_NAME), CONFIG_NAME)

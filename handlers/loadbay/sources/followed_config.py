@@ -12,12 +12,11 @@ from loadbay.config import CONFIG_NAME, Config, ModelSpec, Settings
 from loadbay.config.document import Document
 from loadbay.config.frontend_keys import FRONTEND_KEYS
 from loadbay.config.reader import config_of
-from loadbay.config.urls import is_url
+from loadbay.config.urls import is_url, without_password
 from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError, errors, listed
 from loadbay.host.cache_dir import cache_dir
 from loadbay.sources.config_file import ConfigFile, RemoteConfigFile
-from loadbay.sources.remote import shown
 
 SOURCE_FILE = "MAR-INF/loadbay-source"
 """In an archive of links that `loadbay serve` has made, the path of the folder that it serves."""
@@ -145,7 +144,7 @@ class FollowedConfig:
 def _repository(config: Config, folder: Path) -> ConfigFile | None:
     if not (given := config.settings.repository):
         return None
-    location = shown(given).rstrip("/") if is_url(given) else str((folder / given).absolute())
+    location = without_password(given).rstrip("/") if is_url(given) else str((folder / given).absolute())
     memory = cache_dir("repositories") / f"{hashlib.sha256(os.fsencode(location)).hexdigest()[:24]}.yaml"
     place = Document(folder / given / CONFIG_NAME, label=REPOSITORY_CONFIG, host=config.document)
     if is_url(given):

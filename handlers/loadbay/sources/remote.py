@@ -1,29 +1,31 @@
 """Lists and reads remote files through fsspec, and names what goes wrong."""
 
 import errno
-import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from loadbay.config.urls import is_http, url_under
+from loadbay.config.urls import is_http, shown, split_url, url_under
 from loadbay.failures import Failure, Kind, LoadError, summary
-from loadbay.failures.wording import without_secrets
+from loadbay.failures.network import http_status, network_cause
+from loadbay.sources.file_systems import open_url
+from loadbay.sources.http_folder import FolderPage
 
-CONNECT_SECONDS, SILENT_SECONDS = 5, 15
 _MOST_FILES, _MOST_LEVELS = 2000, 8
 _VERSION_FIELDS = ("ETag", "etag", "Content-MD5", "md5Hash", "Last-Modified", "LastModified", "mtime")
-_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _REFUSED, _NOT_FOUND = (401, 403), (404, 410)
+
+Info = dict[str, Any]
+"""What fsspec says of a file or a folder."""
 
 
 @dataclass(frozen=True)
 class RemoteFile:
-    url: str
+    url: str = field(compare=False, repr=False)  # A listing may sign its links anew each time.
     name: str
     """Its relative path in a download."""
     size: int | None
@@ -31,40 +33,59 @@ class RemoteFile:
     """What the server says of its content."""
 
 
+class NoFileError(LoadError):
+    """The server's answer for the URL itself is one that servers give for what they do not have."""
+
+
+class NotFoundError(NoFileError):
+    pass
+
+
+class RefusedError(NoFileError):
+    pass
+
+
+class EmptyError(NoFileError):
+    """A web page, or an empty folder."""
+
+
 def last_name(url: str) -> str:
-    path = unquote(url.partition("?")[0]) if is_http(url) else url
-    name = PurePosixPath(path.partition("://")[2]).name
+    path = unquote(split_url(url)[1]) if is_http(url) else url.partition("://")[2].partition("?")[0]
+    name = PurePosixPath(path).name
     return name if name.strip(".") else "download"
 
 
-def shown(url: str) -> str:
-    """Without its user, its password and its query."""
-    return without_secrets(url.replace(" ", "%20")).partition("?")[0]
+def look_up(url: str) -> Info:
+    """Lists nothing. Raises `LoadError`."""
+    with _named_failures(url):
+        system, path = open_url(url)
+        try:
+            info: Info = system.info(path)
+        except FileNotFoundError as error:
+            if _has_lost_token(url, error.__cause__):
+                return look_up(_as_folder(url))
+            raise
+    # Over HTTP, a folder is a page of links.
+    is_page = info.get("mimetype") == "text/html" and not last_name(url).endswith((".html", ".htm"))
+    return info | {"type": "directory"} if is_http(url) and is_page else info
 
 
 def files_at(url: str, name: str) -> list[RemoteFile]:
-    """The file at this URL, under `name`, or else the folder's files below `name`. Raises `LoadError`."""
-    with _named_failures(url):
-        system, path = _open(url)
-        info = system.info(path)
-        # Over HTTP, a folder is a page of links.
-        if info["type"] != "directory" and not (is_http(url) and info.get("mimetype") == "text/html"):
-            return [_described(url, name, info)]
-        folder = path.partition("?")[0].rstrip("/") + "/" if is_http(url) else path.rstrip("/") + "/"
-        found = system.find(folder, maxdepth=_MOST_LEVELS, detail=True)
-        if len(found) > _MOST_FILES:
-            raise _failed(url, Kind.ARTIFACT_FORMAT, f"is a folder of more than {_MOST_FILES:,} files")
-        files = []
-        for whole, described in sorted(found.items()):
-            inner = unquote(whole.removeprefix(folder)) if is_http(url) else whole.removeprefix(folder)
-            if whole.startswith(folder) and _is_plain(inner):
-                own = url_under(url, inner)
-                files.append(
-                    _described(own, f"{name}/{inner}", system.info(own) if is_http(url) else described)
-                )
-        if not files:
-            raise _failed(url, Kind.ARTIFACT_MISSING, "is a web page or an empty folder")
-        return files
+    """The file at this URL, under `name`, or else all the folder's files below `name`. Raises `LoadError`."""
+    if (info := look_up(url))["type"] != "directory":
+        return [_described(url, name, info)]
+    entries, files = _entries(url), []
+    try:
+        for file in _walk(entries or [], name):
+            files.append(file)
+            if len(files) > _MOST_FILES:
+                problem = f"is a folder of more than {_MOST_FILES:,} files"
+                raise LoadError(_failure(url, Kind.ARTIFACT_FORMAT, problem))
+    except NoFileError as error:  # The folder is there, whatever is said of its contents.
+        raise LoadError(*error.failures) from None
+    if not files:
+        raise EmptyError(_failure(url, Kind.ARTIFACT_MISSING, "is a web page or an empty folder"))
+    return sorted(files, key=lambda file: file.name)
 
 
 def download(file: RemoteFile, target: Path, on_bytes: Callable[[int], None]) -> None:
@@ -76,43 +97,90 @@ def download(file: RemoteFile, target: Path, on_bytes: Callable[[int], None]) ->
             def relative_update(self, inc: int = 1) -> None:
                 on_bytes(inc)
 
-        system, path = _open(file.url)
+        system, path = open_url(file.url)
         target.parent.mkdir(parents=True, exist_ok=True)
         system.get_file(path, str(target), callback=Progress())
         if file.size not in (None, size := target.stat().st_size):
-            problem = f"ended after {size:,} bytes, where {file.size:,} were announced"
-            raise _failed(file.url, Kind.DOWNLOAD_FAILED, problem, retryable=True)
+            raise _interrupted(file.url, f"ended after {size:,} bytes, where {file.size:,} were announced")
         if file.version and _described(file.url, file.name, system.info(path)) != file:
-            raise _failed(file.url, Kind.DOWNLOAD_FAILED, "changed during its download", retryable=True)
+            raise _interrupted(file.url, "changed during its download")
 
 
-def _open(url: str) -> tuple[Any, str]:
-    import fsspec
+@dataclass(frozen=True)
+class _Entry:
+    """What a folder's listing says of one file or folder in it."""
 
-    scheme, _, rest = url.partition("://")
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if is_http(url):
-        import aiohttp
-
-        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENT_SECONDS)
-        options["client_kwargs"] = {"timeout": timeout, "trust_env": True}  # for .netrc and proxies
-    system, path = fsspec.url_to_fs(f"{scheme.lower()}://{rest}", **options)
-    if "s3" in system.protocol:
-        # By default s3fs and botocore multiply their retries, and an outage takes minutes to report.
-        system.connect_timeout, system.read_timeout, system.retries = CONNECT_SECONDS, SILENT_SECONDS, 2
-        system.config_kwargs.setdefault("retries", {"max_attempts": 0})
-        system.max_concurrency = 1  # Parts that are fetched side by side report progress only when whole.
-    return system, path
+    name: str
+    url: str
+    info: Info | None
 
 
-def _described(url: str, name: str, info: dict[str, Any]) -> RemoteFile:
-    version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+def _walk(entries: Iterable[_Entry], folder: str, level: int = 1) -> Iterator[RemoteFile]:
+    """fsspec's own walk takes a folder that it cannot list for an empty one."""
+    for entry in entries:
+        if not _is_plain(entry.name):
+            continue
+        name, info = f"{folder}/{entry.name}", entry.info or look_up(entry.url)
+        if info["type"] != "directory":
+            yield _described(entry.url, name, info)
+        elif level == _MOST_LEVELS:
+            problem = f"is more than {_MOST_LEVELS} folders deep"
+            raise LoadError(_failure(entry.url, Kind.ARTIFACT_FORMAT, problem))
+        elif (inner := _entries(entry.url)) is None:
+            raise _interrupted(entry.url, "is a web page that lists no folder")
+        else:
+            yield from _walk(inner, name, level + 1)
+
+
+def _entries(url: str) -> list[_Entry] | None:
+    """None for a web page that is no listing."""
+    with _named_failures(url):
+        if is_http(url):
+            return _links(_as_folder(url))
+        system, path = open_url(url)
+        folder = path.rstrip("/") + "/"
+        # S3 lists every level at once. Other systems, and S3 with a `maxdepth`, hide errors in `find`.
+        is_flat = "s3" in system.protocol
+        found = system.find(folder, detail=True).values() if is_flat else system.ls(folder, detail=True)
+        named = {info["name"].removeprefix(folder): info for info in found if info["name"].startswith(folder)}
+        return [
+            _Entry(name.rstrip("/"), url_under(url, name), info)
+            for name, info in named.items()
+            if info["type"] == "directory" or not name.endswith("/")  # not the object that marks a folder
+        ]
+
+
+def _links(url: str) -> list[_Entry] | None:
+    system, path = open_url(url)
+    page = FolderPage(url, system.cat_file(path).decode(errors="replace"))
+    if not page.is_listing:
+        return None
+    return [
+        _Entry(name.rstrip("/"), link, {"type": "directory"} if name.endswith("/") else None)
+        for name, link in page.links.items()
+    ]
+
+
+def _has_lost_token(url: str, error: BaseException | None) -> bool:
+    """A server that redirects a folder's URL to one with a slash may drop the query on the way."""
+    _, path, query = split_url(url)
+    refused = getattr(error, "request_info", None)
+    return bool(query and refused and refused.url.path.endswith("/") and not path.endswith("/"))
+
+
+def _as_folder(url: str) -> str:
+    server, path, query = split_url(url)
+    return f"{server}{path.rstrip('/')}/{query}"
+
+
+def _described(url: str, name: str, info: Info) -> RemoteFile:
+    version = next((str(info[key]) for key in _VERSION_FIELDS if info.get(key)), "")
     return RemoteFile(url, name, info.get("size"), version)
 
 
 def _is_plain(name: str) -> bool:
-    """Not hidden, no link that sorts a page, and nothing that would lead out of the download's folder."""
-    return all(part and part[0] not in ".?#" and "\0" not in part for part in name.split("/"))
+    """Not hidden, and nothing that would lead out of the download's folder."""
+    return all(part and part[0] != "." and "\0" not in part for part in name.split("/"))
 
 
 @contextmanager
@@ -128,30 +196,35 @@ def _named_failures(url: str) -> Iterator[None]:
 def _explained(url: str, error: BaseException) -> LoadError:
     if is_http(url) and isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__  # fsspec calls every HTTP fault a missing file.
-    status, cause = getattr(error, "status", None), summary(error).replace(url, shown(url))
-    for secret in filter(None, map(os.environ.get, _SECRETS)):
-        cause = cause.replace(secret, "...")
+    status, cause = http_status(error), network_cause(error)
     if isinstance(error, ImportError):
         hint = f"Run `pip install {shlex.quote('loadbay[remote]')}`, or install the package for its scheme."
-        return _failed(url, Kind.DEPENDENCY_MISSING, "needs a package that is not installed", hint, cause)
+        problem = "needs a package that is not installed"
+        return LoadError(_failure(url, Kind.DEPENDENCY_MISSING, problem, hint, summary(error)))
     if isinstance(error, FileNotFoundError) or status in _NOT_FOUND:
-        return _failed(url, Kind.ARTIFACT_MISSING, "does not exist", "Correct the URL, or upload the file.")
+        hint = "Correct the URL, or upload the file."
+        return NotFoundError(_failure(url, Kind.ARTIFACT_MISSING, "does not exist", hint))
     if isinstance(error, PermissionError) or status in _REFUSED or "Credentials" in type(error).__name__:
         hint = (
             "Give TorchServe's user credentials that may read it: the AWS_* variables, or ~/.netrc for HTTPS."
         )
-        return _failed(url, Kind.PERMISSION_DENIED, "may not be read", hint, cause)
+        return RefusedError(_failure(url, Kind.PERMISSION_DENIED, "may not be read", hint, cause))
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         hint = "Free some space, or set LOADBAY_CACHE_DIR to a larger disk."
-        return _failed(url, Kind.DISK_FULL, "does not fit on the cache's disk", hint, retryable=True)
+        problem = "does not fit on the cache's disk"
+        return LoadError(_failure(url, Kind.DISK_FULL, problem, hint, retryable=True))
     if type(error) is ValueError or "InvalidU" in type(error).__name__:
         hint = "Check its scheme and its port. In a password, write / as %2F, ? as %3F and # as %23."
-        return _failed(url, Kind.CONFIG_INVALID, "is not a URL that fsspec reads", hint, cause)
+        return LoadError(_failure(url, Kind.CONFIG_INVALID, "is not a URL that fsspec reads", hint))
     hint = "Check that the server can be reached from this host."
-    return _failed(url, Kind.DOWNLOAD_FAILED, "could not be read", hint, cause, retryable=True)
+    return LoadError(_failure(url, Kind.DOWNLOAD_FAILED, "could not be read", hint, cause, retryable=True))
 
 
-def _failed(
+def _interrupted(url: str, problem: str) -> LoadError:
+    return LoadError(_failure(url, Kind.DOWNLOAD_FAILED, problem, retryable=True))
+
+
+def _failure(
     url: str,
     kind: Kind,
     problem: str,
@@ -159,5 +232,5 @@ def _failed(
     cause: str | None = None,
     *,
     retryable: bool = False,
-) -> LoadError:
-    return LoadError(Failure(kind, f"{shown(url)} {problem}.", hint=hint, cause=cause, retryable=retryable))
+) -> Failure:
+    return Failure(kind, f"{shown(url)} {problem}.", hint=hint, cause=cause, retryable=retryable)

@@ -5,19 +5,11 @@ from pathlib import Path
 
 from loadbay.artifacts.file_faults import fault
 from loadbay.artifacts.formats import Format, identify
-from loadbay.artifacts.hub import (
-    ADAPTER_CONFIG,
-    download_failed,
-    hub_name,
-    is_hub_name,
-    located,
-    not_downloaded,
-    partial_snapshot,
-)
+from loadbay.artifacts.hub import ADAPTER_CONFIG, hub_name, is_hub_name
+from loadbay.artifacts.hub_download import cached_folder, download_model
 from loadbay.artifacts.json_file import read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
-from loadbay.llm.checks.checkpoints import ADAPTER_WEIGHTS, WEIGHT_FORMATS, indexed_shards
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = {
@@ -62,10 +54,10 @@ def find_folders(spec: ModelSpec, *, download: bool = False) -> Folders:
 
 def find_folder(spec: ModelSpec, *, download: bool = False) -> Path:
     """Raises `LoadError`, which holds only a warning for a model that is yet to be downloaded."""
-    if name := hub_name(spec):
-        if folder := _cached(name) or (download and _download(spec, name)):
-            return folder
-        raise LoadError(not_downloaded(spec))
+    if hub_name(spec):
+        if download:
+            download_model(spec)
+        return cached_folder(spec)
     folder = spec.folder / (spec.path or "")
     if (folder / "config.json").exists():
         return folder
@@ -83,30 +75,3 @@ def find_folder(spec: ModelSpec, *, download: bool = False) -> Path:
 
 def _is_gguf(path: Path) -> bool:
     return path.is_file() and identify(path) is Format.GGUF
-
-
-def _cached(name: str) -> Path | None:
-    """The cache may hold part of a model, such as its config alone."""
-    if not (folder := partial_snapshot(name)):
-        return None
-    shards = indexed_shards(folder)
-    has_tokenizer = any((folder / file).exists() for file in TOKENIZER_FILES)
-    return folder if has_tokenizer and shards and all(shard.path.exists() for shard in shards) else None
-
-
-def _download(spec: ModelSpec, name: str) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    try:
-        files = set(list_repo_files(**located(name)))
-        weights = next((one for one in WEIGHT_FORMATS if {one, f"{one}.index.json"} & files), "")
-        first = weights if weights in files else f"{weights}.index.json"
-        wanted = files & {*SMALL_FILES, first, ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
-        folder = Path(snapshot_download(**located(name), allow_patterns=sorted(wanted)))
-        if shards := [shard.name for shard in indexed_shards(folder) if not shard.path.exists()]:
-            snapshot_download(located(name)["repo_id"], revision=folder.name, allow_patterns=shards)
-    except LoadError:
-        raise
-    except Exception as error:  # the hub's client raises those of whichever HTTP library it uses
-        raise LoadError(download_failed(spec, error)) from error
-    return folder
