@@ -19,11 +19,13 @@ COPY --chmod=755 configs /opt/loadbay/configs
 COPY --chmod=755 demo /opt/loadbay/demo
 COPY --chmod=755 deploy/image/bin /opt/loadbay/deploy/image/bin
 # Management is left on the container's own loopback. On a GPU, torch would hand some operators to Triton,
-# which needs a C compiler.
+# which needs a C compiler. torchrun's ranks meet in a file, since its stores listen on every interface.
 ENV PATH=/opt/loadbay/deploy/image/bin:/opt/venv/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     HOME=/home/loadbay \
     TRITON_CACHE_DIR=/home/loadbay/.cache/triton \
     TORCH_DISABLE_NATIVE_JIT=1 \
+    PET_RDZV_CONF=store_type=file \
+    TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 \
     LOADBAY_STATE_DIR=/tmp/loadbay \
     TS_CONFIG_FILE=/opt/loadbay/configs/config.properties \
     TS_INFERENCE_ADDRESS=http://0.0.0.0:8080 \

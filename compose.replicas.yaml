@@ -15,7 +15,7 @@ services:
     image: haproxy:2.6
     environment:
       LOADBAY_KEY: ${LOADBAY_KEY:?Set it to the key that clients must send.}
-      LOADBAY_ARCHIVE_ID: ${LOADBAY_ARCHIVE_ID:-models/1.0}
+      LOADBAY_ARCHIVE_ID: ${LOADBAY_ARCHIVE_ID:-models}
       LOADBAY_REPLICAS: replica:8080
     volumes:
       - ./deploy/proxy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro

@@ -9,7 +9,10 @@ setup(
     packages=find_packages("handlers"),
     py_modules=["multi_handler"],
     package_data={"loadbay": ["py.typed", "status/page/*.html", "status/page/*.css"]},
-    entry_points={"console_scripts": ["loadbay = loadbay.cli:app"]},
+    entry_points={
+        "console_scripts": ["loadbay = loadbay.cli:app"],
+        "torchrun.handlers": ["loadbay = loadbay.distributed.rendezvous:backend"],
+    },
     install_requires=[
         "jinja2>=3.1",
         "numpy>=1.23",

@@ -15,7 +15,7 @@ spec:
       labels: {app.kubernetes.io/name: loadbay}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 60
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -29,7 +29,8 @@ spec:
           # The server's own limit, so that the memory plan is held against it.
           resources: &resources
             requests: {cpu: "2", memory: 4Gi}
-            limits: {memory: 4Gi}
+            # Without a CPU limit, torch would start a thread for each core of the node.
+            limits: {cpu: "2", memory: 4Gi}
           securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -60,9 +61,10 @@ spec:
             failureThreshold: 2
           lifecycle:
             # TorchServe drops its requests when it stops, so they must end while the pod leaves the Service.
+            # A cluster's DNS may list it for 30 s more, and the last request then has 15 s.
             preStop:
               exec:
-                command: [sleep, "15"]
+                command: [sleep, "45"]
           resources: *resources
           securityContext: *confined
           volumeMounts: *mounts

@@ -1,9 +1,7 @@
 # What scripts/demo serves. It makes the files named here, and packs them with this folder.
 minWorkers: 1
 maxWorkers: 1
-# In this mode, GET /models/ARCHIVE?customized=true stalls the worker for good. Ask the route _status instead.
-continuousBatching: true # With one worker, no model waits for another.
-batchSize: 64
+batchSize: 8
 maxBatchDelay: 1
 
 models:

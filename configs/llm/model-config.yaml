@@ -4,11 +4,9 @@ maxWorkers: 1
 parallelType: tp
 torchrun:
   nproc-per-node: 2
-  rdzv-endpoint: "127.0.0.1:0"
+  rdzv-backend: loadbay # torchrun's own would listen on every interface.
 
-# In this mode, GET /models/ARCHIVE?customized=true stalls the worker for good. Ask the route _status instead.
-continuousBatching: true
-batchSize: 64      # requests at once, of any route
+batchSize: 8 # requests at once, of any route
 maxBatchDelay: 1
 
 models:

@@ -26,7 +26,7 @@ spec:
             - name: LOADBAY_KEY
               valueFrom:
                 secretKeyRef: {name: loadbay-key, key: key}
-            - {name: LOADBAY_ARCHIVE_ID, value: models/1.0}
+            - {name: LOADBAY_ARCHIVE_ID, value: models}
             - name: NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

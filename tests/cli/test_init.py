@@ -79,8 +79,8 @@ def test_any_path_is_read_back_as_it_was_written(text):
     assert yaml.safe_load(f"path: {_scalar(text)}\n") == {"path": text}
 
 
-def test_the_config_gives_each_model_a_queue_and_names_the_call_to_avoid(model):
+def test_the_config_batches_with_the_least_delay_and_without_continuous_batching(model):
     init("../outside.pt")
-    wanted = {"minWorkers": 1, "maxWorkers": 1, "continuousBatching": True, "batchSize": 64}
+    wanted = {"minWorkers": 1, "maxWorkers": 1, "batchSize": 8, "maxBatchDelay": 1}
     assert yaml.safe_load(CONFIG.read_text()).items() >= wanted.items()
-    assert "?customized=true" in CONFIG.read_text()
+    assert "continuousBatching" not in CONFIG.read_text()

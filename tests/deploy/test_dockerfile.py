@@ -29,7 +29,10 @@ def test_the_pins_satisfy_setup_py_and_the_constraints():
     with patch("setuptools.setup") as setup, patch("setuptools.find_packages"):
         runpy.run_path(str(ROOT / "setup.py"))
     declared = setup.call_args.kwargs
-    needed = list(map(Requirement, declared["install_requires"] + declared["extras_require"]["llm"]))
+    extras = re.search(r"\[(.+)\]", (ROOT / "deploy/image/install-loadbay").read_text())[1].split(",")
+    assert set(extras) == declared["extras_require"].keys() - {"bench", "demo", "test"}
+    of_extras = [line for extra in extras for line in declared["extras_require"][extra]]
+    needed = list(map(Requirement, declared["install_requires"] + of_extras))
     assert {canonicalize_name(one.name) for one in needed} - PINS.keys() == set()
 
     constraints = map(

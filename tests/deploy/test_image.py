@@ -69,6 +69,11 @@ def test_every_package_is_pinned(image):
     assert {name: installed[name] for name in ours - {"pip", "loadbay"}} == PINS
 
 
+def test_the_libraries_for_onnx_sound_video_and_remote_files_import(image):
+    done = image.run("python", "-c", "import aiohttp, av, onnx, onnxruntime, s3fs", ORT_DISABLE_TELEMETRY="1")
+    assert done.returncode == 0, done.stderr
+
+
 def test_keys_guard_the_server_and_a_start_after_a_kill_is_fresh(image, archive):
     archive.scaler("double.pt")
     pack(archive.folder, image.store, "models")
@@ -110,11 +115,17 @@ def test_keys_guard_the_server_and_a_start_after_a_kill_is_fresh(image, archive)
         stops_cleanly(image, container)
 
 
-def test_a_folder_is_served_with_keys_off_until_the_jvm_dies(image, archive):
+def test_a_folder_is_served_with_keys_off_and_no_port_of_torchruns_until_the_jvm_dies(image, archive):
     archive.scaler("double.pt")
+    archive.config("parallelType: tp\ntorchrun: {nproc-per-node: 1}")
     pack(archive.folder, image.store, "models", "no-archive")
     with image.started(["serve", "models/"], TS_DISABLE_TOKEN_AUTHORIZATION="true", **QUICK) as container:
         assert predict(image, "models", json=[[1, 2]]).json() == [[2, 4]]
+        sockets = [each for one in image.processes() for each in one.net_connections()]
+        listening = {
+            one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == psutil.CONN_LISTEN
+        }
+        assert listening == {"127.0.0.1"}
         assert "There is no key" in image.run("key").stderr
         image.jvm().kill()
         assert container.wait(60) == 1

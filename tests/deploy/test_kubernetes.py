@@ -57,6 +57,12 @@ def test_the_check_sees_what_the_server_will():
     assert all(CHECK[key] == SERVER[key] for key in ("image", "resources", "volumeMounts"))
 
 
+def test_a_stopping_pod_outlasts_its_dns_record_and_its_threads_fit_its_cpus():
+    drain = int(SERVER["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert 30 < drain < TEMPLATE["spec"]["terminationGracePeriodSeconds"]  # CoreDNS's records last 30 s.
+    assert SERVER["resources"]["limits"]["cpu"] == SERVER["resources"]["requests"]["cpu"]
+
+
 def test_the_pod_is_the_user_of_the_image_and_has_its_folders():
     pod, home = TEMPLATE["spec"], variables("server")["HOME"]
     assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == last("server", "USER")

@@ -6,8 +6,9 @@ import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, cycle
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -93,11 +94,27 @@ class Replicas:
 
     def start(self, address):
         env = {"TS_INFERENCE_ADDRESS": f"http://{address}:{self.port}", "HOLD_LOADS": str(self.hold_loads)}
-        options = {"properties": {"enable_envvars_config": "true"}, "env": env, "wait": False}
+        properties = {"enable_envvars_config": "true", "enable_model_api": "true"}
+        options = {"properties": properties, "env": env, "wait": False}
         server = self._stack.enter_context(serve_archive(self._archive, self._home, "models", **options))
         server.base = f"http://{address}:{self.port}/predictions/models/1.0"
         self._servers[address] = server
         return server
+
+    @contextmanager
+    def with_new_default(self, address, folder):
+        """That replica serves `folder` as version 2.0, until the block ends."""
+        packed = pack(folder, self._home / "next", "models", version="2.0")
+        packed = packed.rename(self._archive.with_name("models-2.0.mar"))
+        url = f"{self._servers[address].management}/models"
+        query = {"url": packed.name, "initial_workers": 1, "synchronous": "true"}
+        requests.post(url, params=query, timeout=120).raise_for_status()
+        try:
+            requests.put(f"{url}/models/2.0/set-default", timeout=60).raise_for_status()
+            yield
+        finally:
+            requests.put(f"{url}/models/1.0/set-default", timeout=60).raise_for_status()
+            requests.delete(f"{url}/models/2.0", timeout=120).raise_for_status()
 
     def report(self, address):
         return self._servers[address].wait_until_loaded()
@@ -299,6 +316,32 @@ def test_a_replica_with_a_failed_model_keeps_its_share_and_joins_a_new_proxy(fro
         eventually(lambda: len(slots(second)) == 3)
         assert " is DOWN" not in second.log()
     assert len(slots(front)) == 3
+
+
+def test_set_default_moves_every_url_that_names_no_version(front, replicas, owners, archive):
+    archive.scaler("model-1.pt", factor=-1)
+    with replicas.with_new_default(address_of(owners["model-1"], front, replicas), archive.folder):
+        paths = ["/predictions/model-1", "/v2/models/model-1/infer"]
+        paths += [f"/predictions/models/{version}/model-1" for version in ("2.0", "1.0")]
+        assert [front.post(path, json=[[1, 2]]).json() for path in paths] == [[[-1, -2]]] * 3 + [[[1, 2]]]
+        assert list(front.get(f"/_status?replica={owners['model-1']}").json()["models"]) == ["model-1"]
+
+
+def test_a_client_cannot_choose_the_route_by_its_header(front):
+    reply = front.post("/predictions/model-2", json=[[1, 2]], headers={"URL_Path": "model-3"})
+    assert reply.json() == [[2, 4]]
+
+
+def test_idle_connections_with_no_key_keep_no_request_waiting(front):
+    address = urlsplit(front.url)
+    with ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection((address.hostname, address.port)))
+            for _ in range(700)
+        ]
+        predict(front, "model-1")
+        with pytest.raises(BlockingIOError):  # It was answered before the first of them had timed out.
+            idle[0].recv(1, socket.MSG_DONTWAIT)
 
 
 def test_a_share_moves_when_a_replica_leaves_dns_and_joins_again(front, replicas, owners, tmp_path):

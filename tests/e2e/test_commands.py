@@ -65,8 +65,8 @@ def assert_stops_everything(process, number):
     family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) >= 3  # The launcher, the JVM and a worker.
     process.send_signal(number)
-    assert process.wait(30) == 0
-    _, left = psutil.wait_procs(family, timeout=5)
+    assert process.wait(30) == (-number if number == signal.SIGKILL else 0)
+    _, left = psutil.wait_procs(family, timeout=15)
     assert [one for one in left if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
@@ -105,7 +105,7 @@ def test_serve_goes_on_without_a_broken_model_and_status_says_not_ready(tmp_path
         assert_stops_everything(served.process, signal.SIGTERM)
 
 
-def test_an_existing_handler_finds_the_metrics_that_its_user_declared(tmp_path):
+def test_an_existing_handler_finds_its_users_metrics_and_ends_when_serve_is_killed(tmp_path):
     (folder := tmp_path / "zoo").mkdir()
     lookup = function("context.metrics.get_metric('Mine').unit")
     assert loadbay(folder, "init", mar(folder, "old", files={"handler.py": lookup}).name).returncode == 0
@@ -115,6 +115,7 @@ def test_an_existing_handler_finds_the_metrics_that_its_user_declared(tmp_path):
 
     with serving(folder, "--metrics-config", declared) as served:
         assert requests.post(f"{served.base}/old", json=1, timeout=60).text == "apples"
+        assert_stops_everything(served.process, signal.SIGKILL)
 
 
 def test_serve_ends_with_the_cause_when_a_load_fails_under_on_failure_exit(tmp_path):

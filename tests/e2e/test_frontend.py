@@ -30,6 +30,8 @@ CLASSES = """
     import pathlib
     from loadbay import Response
 
+    ERRORS = {"no": BadRequest("Refused late."), "fault": ValueError("Late.")}
+
     class Echo(Model):
         def preprocess(self, request):
             if request.body == b"bad":
@@ -56,9 +58,28 @@ CLASSES = """
             yield "one "
             while not gate.exists():
                 time.sleep(0.01)
-            if gate.read_text():
-                raise BadRequest("Refused late.")
+            if (ending := gate.read_text()) == "status":
+                yield Response("Out of words.", 500)
+            elif ending == "size":
+                yield "a" * 60_000
+            elif ending:
+                raise ERRORS[ending]
             yield "two"
+"""
+STREAMER = """
+    import pathlib, time
+    from ts.handler_utils.utils import send_intermediate_predict_response
+    from ts.utils.util import PredictionException
+
+    def handle(data, context):
+        if data:
+            send_intermediate_predict_response(["one "], context.request_ids, "", 200, context)
+            gate = pathlib.Path(context.get_request_header(0, "X-Gate"))
+            while not gate.exists():
+                time.sleep(0.01)
+            if gate.read_text() == "no":
+                raise PredictionException("Refused late.", 422)
+            raise ValueError("Late.")
 """
 HANDLER = """
     def handle(data, context):
@@ -91,6 +112,7 @@ def server(envelope, tmp_path_factory):
     inverse.save(str(archive.folder / "inverse.pt"))
     archive.classes(CLASSES)
     archive.write("existing.py", HANDLER)
+    archive.write("streamer.py", STREAMER)
     archive.config(
         MODES[envelope]
         + """
@@ -104,6 +126,7 @@ models:
   echo: {class: "mine:Echo"}
   parts: {class: "mine:Parts"}
   existing: {handler: existing.py}
+  streamer: {handler: streamer.py}
 """
     )
     properties = {
@@ -135,6 +158,11 @@ def client(server, tmp_path_factory):
 def gate(tmp_path):
     yield (path := tmp_path / "gate")
     path.touch()
+
+
+def end_with(gate, ending):
+    gate.with_name("draft").write_text(ending)
+    gate.with_name("draft").rename(gate)
 
 
 def enveloped(envelope, instances):
@@ -243,13 +271,58 @@ def test_stream_predictions_streams_where_the_frontend_can(envelope, client, gat
         assert b"".join(parts) == b"two"
 
 
+@pytest.mark.parametrize(
+    ("model", "ending"),
+    [
+        *(("parts", one) for one in ("no", "fault", "status", "size")),
+        ("streamer", "no"),
+        ("streamer", "fault"),
+    ],
+)
+def test_a_stream_that_fails_midway_breaks_its_connection(server, envelope, gate, model, ending):
+    body = {"data": bytes(gate)} if model == "parts" else {"json": enveloped(envelope, ["a"])}
+    reply = server.post(model, **body, headers={"X-Gate": str(gate)}, stream=True, timeout=30)
+    parts = reply.iter_content(None)
+    assert (reply.status_code, next(parts)) == (200, b"one ")
+    end_with(gate, ending)
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        next(parts)
+
+
+def test_a_grpc_stream_that_fails_midway_ends_with_the_error(envelope, client, gate):
+    parts = client.stream(model=b"parts", data=bytes(gate), stream=b"true")
+    if "continuousBatching" not in MODES[envelope]:
+        assert next(parts) == b"one "
+    end_with(gate, "no")
+    with pytest.raises(grpc.RpcError, match="Refused late"):
+        next(parts)
+
+
+def test_a_grpc_error_beside_other_requests_is_never_a_prediction(server, client):
+    def over_grpc(body):
+        try:
+            return client.predict(model=b"echo", data=body)
+        except grpc.RpcError as error:
+            return error.code().name, "Refused" in error.details()
+
+    def over_http(body):
+        reply = server.post("echo", data=body)
+        return reply.content if reply.ok else (reply.status_code, "Refused" in reply.text)
+
+    calls = [(over_grpc, b"bad"), (over_grpc, b"a"), (over_http, b"a")] * 4
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda call: call[0](call[1]), calls))
+    assert set(results[0::3]) <= {("INVALID_ARGUMENT", True), ("UNAVAILABLE", False)}
+    assert set(results[1::3]) <= {b"A", ("UNAVAILABLE", False)}
+    assert set(results[2::3]) <= {b"A", (503, False)}
+
+
 def test_clients_that_leave_before_a_late_error_cost_nothing(server, client, gate):
     def leave(call):
         with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
             call()
         time.sleep(0.1)  # for the frontend to hear of it
-        gate.with_name("draft").write_text("no")
-        gate.with_name("draft").rename(gate)
+        end_with(gate, "no")
         eventually(lambda: not entry_of(server, "parts")["queued"])
         gate.unlink()
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 
+import psutil
 import pytest
 
 from tests.archives import WARMUP, Archive
@@ -32,6 +33,8 @@ if os.environ.get("LOCAL_RANK"):
 
     torch.nn.modules.module.register_module_forward_pre_hook(speak)
 """
+# Undoes the variables with which `loadbay serve` closes torchrun's ports.
+PLAIN_TORCHSERVE = {"PET_STANDALONE": "0", "PET_RDZV_CONF": "", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
 MODELS = f"""
 models:
   double: {{path: double.pt, warmup: {WARMUP}}}
@@ -51,10 +54,11 @@ def server(home):
     tiny(archive.folder / "llama")
     Archive(home / "site").write("sitecustomize.py", SITECUSTOMIZE)
     trace = f"loadbay: {{trace: {{dir: {home / 'traces'}, requests: 2}}}}"
-    archive.config(f"parallelType: tp\ntorchrun: {{nproc-per-node: 2}}\n{trace}{MODELS}")
-    with serve(
-        archive.folder, home, env={"PYTHONPATH": os.pathsep.join([str(home / "site"), *sys.path])}
-    ) as running:
+    archive.config(
+        f"parallelType: tp\ntorchrun: {{nproc-per-node: 2, rdzv-backend: loadbay}}\n{trace}{MODELS}"
+    )
+    env = PLAIN_TORCHSERVE | {"PYTHONPATH": os.pathsep.join([str(home / "site"), *sys.path])}
+    with serve(archive.folder, home, env=env) as running:
         assert running.wait_until_loaded()["state"] == "ready"
         yield running
 
@@ -85,6 +89,14 @@ def test_ranks_have_separate_cpus(server):
     ranks = [one for one in server.processes() if "LOCAL_RANK" in one.environ() and "-u" in one.cmdline()]
     first, second = ({cpu for t in one.threads() for cpu in os.sched_getaffinity(t.id)} for one in ranks)
     assert not first & second
+
+
+def test_ranks_under_plain_torchserve_listen_only_on_loopback(server):
+    [torchrun] = [one for one in server.processes() if "--rdzv-backend" in one.cmdline()]
+    sockets = [
+        each for one in (torchrun, *torchrun.children(recursive=True)) for each in one.net_connections()
+    ]
+    assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_no_rank_forks(server):

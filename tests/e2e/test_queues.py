@@ -4,6 +4,8 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
+import psutil
 import pytest
 import requests
 
@@ -13,7 +15,7 @@ from tests.torchserve import serve
 
 ONE = [[1, 1]]
 CLASSES = """
-    import pathlib
+    import pathlib, subprocess
 
     def wait_for(gate):
         while not pathlib.Path(gate).exists():
@@ -30,6 +32,10 @@ CLASSES = """
 
         def inference(self, inputs):
             return [len(inputs) for _ in inputs]
+
+    class Starter(Model):
+        def inference(self, inputs):
+            return [subprocess.Popen(["sleep", "600"], start_new_session=True).pid for _ in inputs]
 
     class GatedLoad(Model):
         def load(self):
@@ -56,6 +62,8 @@ def server(home):
           fast: {{path: fast.pt}}
           lazy: {{path: fast.pt, load: lazy}}
           slow: {{class: "mine:Gated", max_queue: 3}}
+          unlimited: {{class: "mine:Gated"}}
+          starter: {{class: "mine:Starter", load: lazy}}
           cold: {{class: "mine:GatedLoad", load: lazy, options: {{gate: {home / "load"}}}}}
     """)
     with serve(archive.folder, home, properties={"enable_model_api": "true"}) as running:
@@ -94,6 +102,23 @@ def test_nothing_waits_for_a_slow_model_and_its_excess_alone_gets_429(server, ga
     assert [reply.result().json() for reply in slow] == [1, 2, 2]
 
 
+def test_impatient_clients_of_a_slow_model_leave_slots_for_the_others(server, gate):
+    def send(_):
+        try:
+            return server.post("unlimited", data=bytes(gate), timeout=0.3).status_code
+        except requests.Timeout:
+            return None
+
+    with ThreadPoolExecutor(20) as clients:
+        assert set(clients.map(send, range(200))) <= {None, 429}
+    busy = server.post("unlimited", data=bytes(gate))
+    assert (busy.status_code, "max_queue" in busy.json()["message"]) == (429, True)
+    assert entry_of(server, "unlimited")["queued"] == 48
+    assert (server.post("fast", json=ONE).json(), server.get("_ready").status_code) == ([[2, 2]], 200)
+    gate.touch()
+    eventually(lambda: not entry_of(server, "unlimited")["queued"])
+
+
 def test_held_request_keeps_its_own_status(server, gate, pool):
     reply = pool.submit(send_slow, server, gate)
     eventually(lambda: entry_of(server, "slow")["queued"])
@@ -110,14 +135,31 @@ def test_request_waits_for_its_lazy_load_and_no_other_does(server, home, pool):
     assert cold.result().json() == [7]
 
 
-def test_grpc_requests_are_held_too_and_an_error_fails_no_other(server, gate, pool, tmp_path):
+def test_a_grpc_error_waits_a_moment_for_the_others_and_then_fails_them_too(server, gate, pool, tmp_path):
     predict = predictions(server, tmp_path)
-    slow = pool.submit(predict, model=b"slow", data=str(gate).encode())
+    slow = pool.submit(predict, model=b"slow", data=bytes(gate))
     eventually(lambda: entry_of(server, "slow")["queued"])
     assert json.loads(predict(model=b"fast", data=b"[[1, 1]]")) == [[2, 2]]
-    assert json.loads(predict(model=b"absent", data=b"1"))["code"] == 404
+    errors = [pool.submit(predict, model=b"secret", data=b"1").exception(), slow.exception()]
+    assert [(one.code(), "secret" in one.details()) for one in errors] == [
+        (grpc.StatusCode.UNAVAILABLE, False)
+    ] * 2
+
     gate.touch()
-    assert json.loads(slow.result()) == 1
+    brief = pool.submit(predict, model=b"slow", data=bytes(second := tmp_path / "second"))
+    eventually(lambda: entry_of(server, "slow")["queued"])
+    threading.Timer(0.1, second.touch).start()
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        predict(model=b"absent", data=b"1")
+    assert json.loads(brief.result()) == 1
+
+
+def test_a_daemon_that_a_class_started_ends_with_a_worker_that_is_killed(server):
+    daemon = psutil.Process(server.post("starter", json=[1]).json())
+    [worker] = server.get("_status").json()["workers"]
+    psutil.Process(worker["pid"]).kill()
+    assert all(one.status() == psutil.STATUS_ZOMBIE for one in psutil.wait_procs([daemon], 10)[1])
+    server.wait(lambda report: report["workers"][0]["pid"] != worker["pid"])
 
 
 def test_explanations_route_is_an_error_and_not_the_prediction(server):

@@ -38,7 +38,7 @@ if os.environ.get("LOCAL_RANK"):
 
     torch.nn.modules.module.register_module_forward_pre_hook(before)
 """
-RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2}\n"
+RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"
 LLM = "backend: deepspeed, task: text-generation, dtype: float32, max_new_tokens: 8"
 
 

@@ -9,7 +9,7 @@ from loadbay.config import read_config
 from loadbay.host import processors
 from loadbay.preflight import cpus
 
-RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2}\n"
+RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from loadbay.config import CONFIG_NAME, read_config
 from loadbay.failures import errors
 
 ONE = "minWorkers: 1\nmaxWorkers: 1\n"
-TWO_GPUS = "parallelType: tp\ntorchrun: {nproc-per-node: 2}\n"
+TWO_GPUS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"
 
 
 def problems(archive, config):

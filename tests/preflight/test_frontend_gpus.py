@@ -7,7 +7,7 @@ import loadbay
 from loadbay.cli import app
 from loadbay.runtime.placement import assigned_device
 
-RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2}\n"
+RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"
 
 
 @pytest.fixture

@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
 
+import loadbay
 from loadbay.cli.plan_table import show_plan
+from loadbay.config import read_config
 from loadbay.preflight import inspect
 from loadbay.preflight.plan import (
     FORK_SERVER_BYTES,
@@ -10,7 +14,7 @@ from loadbay.preflight.plan import (
     estimate,
     make_plan,
 )
-from loadbay.preflight.serving_mode import check_serving_mode, siblings_warning
+from loadbay.preflight.serving_mode import check_rank_ports, check_serving_mode, siblings_warning
 from loadbay.testing import Client
 from tests.preflight.entries import config_of
 from tests.preflight.test_plan import FOUR, leave
@@ -24,7 +28,7 @@ def net(archive):
     archive.scaler("net.pt", width=16)
 
 
-def test_the_recommended_config_is_clean(archive):
+def test_a_config_with_queues_is_clean(archive):
     config = config_of(
         archive, f"{ONE}\n{QUEUES}", a="path: net.pt, timeout: 300, max_queue: 63, isolate: true"
     )
@@ -73,6 +77,37 @@ def test_a_delay_of_zero_that_torchserve_reads_as_100_ms_is_warned_of(archive, h
     assert [(f.severity, f.where, "100 ms" in f.message) for f in found] == [
         ("warning", "model-config.yaml:3", True)
     ] * is_warned
+
+
+@pytest.mark.parametrize(
+    ("torchrun", "env", "is_warned"),
+    [
+        ("", {}, True),
+        ("rdzv-endpoint: '127.0.0.1:0'", {}, True),
+        ("rdzv-conf: store_type=file", {}, True),  # TorchServe never passes it on.
+        ("", {"PET_RDZV_CONF": "store_type=file"}, True),
+        ("", {"PET_RDZV_CONF": "store_type=file", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, False),
+        ("rdzv-backend: loadbay", {}, False),
+    ],
+)
+def test_check_says_how_to_close_the_ports_of_ranks(archive, monkeypatch, torchrun, env, is_warned):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    config_of(
+        archive, f"{ONE}\nparallelType: tp\ntorchrun: {{nproc-per-node: 1, {torchrun}}}", a="path: net.pt"
+    )
+    found = [one for one in loadbay.check(archive.folder).failures if "every interface" in one.message]
+    assert [(one.severity, "`rdzv-backend: loadbay`" in one.hint) for one in found] == [
+        ("warning", True)
+    ] * is_warned
+
+
+def test_no_shipped_config_turns_on_continuous_batching_or_opens_a_port():
+    files = list((Path(__file__).parents[2] / "configs").glob("*/model-config.yaml"))
+    assert len(files) >= 3
+    for config in (read_config(file.parent, file.name, lambda _: {}) for file in files):
+        assert not config.frontend("continuousBatching", False)
+        assert not list(check_rank_ports(config))
 
 
 @pytest.mark.parametrize("isolate", ["true", "false"])

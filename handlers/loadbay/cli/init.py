@@ -26,10 +26,8 @@ from loadbay.failures.wording import printable
 _HEAD = """\
 minWorkers: 1
 maxWorkers: 1  # Without this, TorchServe ignores minWorkers and starts a worker per vCPU.
-continuousBatching: true  # With one worker, each model has its own queue and waits for no other.
-# In this mode, GET /models/ARCHIVE?customized=true stalls the worker for good. Ask the route _status instead.
-batchSize: 64  # The most requests that the worker holds at once, over all its models.
-maxBatchDelay: 1  # How many milliseconds it waits to fill a batch.
+batchSize: 8  # The most requests that the worker takes at once. Different models run side by side.
+maxBatchDelay: 1  # How many milliseconds it waits to fill a batch. TorchServe's default is 100.
 
 loadbay:
   on_failure: degrade  # Serve what loaded. With `exit`, a failed model fails the archive.
@@ -43,10 +41,10 @@ _SERVABLE = """\
     # tokenizer: tokenizer.json  # For the text tasks.
     # required: false  # Readiness does not wait for this model.
     # load: lazy  # Load it at its first request.
-    # max_queue: 8  # For a slow model: more requests than this get 429, which leaves room for the others.
 """
 _LANGUAGE_MODEL = """\
-    task: text-generation  # To split it, add `parallelType: tp` and `torchrun: {nproc-per-node: 2}` above.
+    task: text-generation
+    # To split it, add `parallelType: tp` and `torchrun: {nproc-per-node: 2, rdzv-backend: loadbay}` above.
     # dtype: bfloat16  # By default, float32 on CPUs and as saved on GPUs.
     # max_length: 2048  # The most tokens in a prompt and its answer. By default, the model's context.
 """

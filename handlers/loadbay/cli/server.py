@@ -2,22 +2,20 @@
 
 import os
 import shutil
-import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 from loadbay.cli.archiver import VERSION
 from loadbay.cli.ports import LOOPBACK, Ports
 from loadbay.cli.programs import Announce, ToolError, environment
 from loadbay.host.state_dir import default_state_dir
+from loadbay.processes import reaper
 
-_STOP_SECONDS = 3
 # torchrun's stores listen on every interface, whatever their endpoint, so its ranks meet in a file instead.
 _RANKS_WITHOUT_PORTS = {
     "PET_STANDALONE": "1",
@@ -103,12 +101,10 @@ def torchserve(
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        try:
+        with process, _reaped(process, scratch):
             yield Server(
                 name, ports, state_dir, logs / "console.log", Path(scratch, "key_file.json"), process
             )
-        finally:
-            _stop(process)
 
 
 def require_java() -> None:
@@ -122,22 +118,12 @@ def require_java() -> None:
         )
 
 
-def _stop(launcher: subprocess.Popen[bytes]) -> None:
-    # The process group holds workers that outlived the JVM; the tree holds ranks that left the group.
-    descendants: list[psutil.Process] = []
-    if launcher.poll() is None:
-        descendants = psutil.Process(launcher.pid).children(recursive=True)
-    try:
-        _signal(launcher.pid, descendants, signal.SIGTERM)
-        psutil.wait_procs(descendants, timeout=_STOP_SECONDS)
-    finally:
-        _signal(launcher.pid, descendants, signal.SIGKILL)
-        launcher.wait()
-
-
-def _signal(group: int, descendants: list[psutil.Process], number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
-    for process in descendants:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+@contextmanager
+def _reaped(launcher: subprocess.Popen[bytes], scratch: str) -> Iterator[None]:
+    """Another process stops the server, so that it is stopped even if this one is killed."""
+    command = [sys.executable, reaper.__file__, str(launcher.pid), scratch]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            yield
+        finally:
+            process.communicate(b"stop")

@@ -20,6 +20,7 @@ from loadbay.preflight.frontend_gpus import check_frontend_gpus, check_system_me
 from loadbay.preflight.layout import check_config_name, check_layout, named_files
 from loadbay.preflight.manifest import read_manifest
 from loadbay.preflight.plan import Plan, make_plan
+from loadbay.preflight.serving_mode import check_rank_ports
 from loadbay.preflight.versions import check_java
 
 _MODELS = {
@@ -130,7 +131,8 @@ def _result(findings: Findings, of_archive: list[Failure], load_check: LoadCheck
     failures += [*of_archive, *check_classes(findings.config), *plan.failures]
     if load_check:
         failures += load_check(replace(findings, failures=tuple(failures)))
-    return CheckResult((*failures, *check_frontend_gpus(findings.config)), plan)
+    of_launch = (*check_frontend_gpus(findings.config), *check_rank_ports(findings.config))
+    return CheckResult((*failures, *of_launch), plan)
 
 
 def _unreadable(path: Path, *failures: Failure) -> CheckResult:

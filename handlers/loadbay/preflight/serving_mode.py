@@ -1,5 +1,6 @@
 """Checks that TorchServe's keys let each model's queue and timeout work as the config says."""
 
+import os
 from collections.abc import Iterator
 
 from loadbay.config import Config, ModelSpec
@@ -27,7 +28,7 @@ def check_serving_mode(config: Config) -> Iterator[Failure]:
                 "timeout",
                 f"`timeout` ({spec.timeout:g} s) is not under `responseTimeout` ({response_timeout} s), "
                 "so a call gets 504 before its time is up.",
-                "Raise `responseTimeout`, or set `continuousBatching: true` with one worker.",
+                "Raise `responseTimeout`.",
             )
         if spec.max_queue and spec.max_queue >= batch_size:
             yield _warning(
@@ -37,6 +38,24 @@ def check_serving_mode(config: Config) -> Iterator[Failure]:
                 f"since a worker holds at most `batchSize` ({batch_size}) of them.",
                 "Lower `max_queue` or raise `batchSize`, so that other models' requests still find room.",
             )
+
+
+def check_rank_ports(config: Config) -> Iterator[Failure]:
+    """torchrun opens its ports before any handler runs, so the worker cannot close them."""
+    if config.frontend("parallelType", "").lower() not in ("tp", "pp", "pptp"):
+        return
+    torchrun = config.frontend("torchrun", {})
+    meets_in_a_file = "store_type=file" in os.environ.get("PET_RDZV_CONF", "")
+    shares_no_store = os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
+    if torchrun.get("rdzv-backend") != "loadbay" and not (meets_in_a_file and shares_no_store):
+        yield Failure(
+            Kind.CONFIG_INVALID,
+            "Under plain `torchserve`, torchrun listens on every interface, and takes no key.",
+            severity="warning",
+            hint="Add `rdzv-backend: loadbay` under `torchrun`, which opens no port. It needs torch 2.5, and "
+            "loadbay installed beside TorchServe. `loadbay serve` and loadbay's image open none anyway.",
+            where=config.document.where("torchrun" if torchrun else "parallelType"),
+        )
 
 
 def siblings_warning(config: Config) -> Failure:

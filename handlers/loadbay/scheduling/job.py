@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from loadbay.answer import Answer
@@ -52,13 +53,16 @@ class Job:
         return self.added_bytes - self.taken_bytes
 
     def add_part(self, part: Answer) -> None:
+        if part.status >= HTTPStatus.BAD_REQUEST:  # The frontend would hang up after that status.
+            self.is_streamed = False
         self.added_bytes += len(part.body)
         self.parts.append(part)
 
     def take_parts(self) -> Answer | None:
-        """The parts so far as one, with the first one's status and headers."""
+        """The parts so far as one, with the status and headers of the first error, or else of the first."""
         if not (taken := [self.parts.popleft() for _ in range(len(self.parts))]):
             return None
         body = b"".join(part.body for part in taken)
         self.taken_bytes += len(body)
-        return replace(taken[0], body=body)
+        errors = (part for part in taken if part.status >= HTTPStatus.BAD_REQUEST)
+        return replace(next(errors, taken[0]), body=body)

@@ -6,11 +6,12 @@ no other.
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from loadbay.answer import Answer
 from loadbay.config import Config
+from loadbay.serving.batch_row import BatchRow
 from loadbay.serving.calls import Call, read_call
 from loadbay.serving.oip_grpc import for_grpc, id_of
 from loadbay.status.traffic import NO_MODEL
@@ -58,6 +59,13 @@ class GrpcCalls:
             del self._unanswered[request_id]
             return True
         return False
+
+    def may_raise(self, rows: Sequence[BatchRow], batch_size: int) -> bool:
+        """An exception is fatal beside `StreamPredictions2`, or a `ModelInfer` whose client has left.
+
+        The batch is longer than `rows` by the calls that are left unanswered.
+        """
+        return len(rows) == batch_size and all(row.transport in ("http", "grpc") for row in rows)
 
     def rewrite(self, call: Call, model: str | None) -> Callable[[Answer], Answer] | None:
         """What every answer to this call, errors included, must pass through."""

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
+from typing import cast
 
 from loadbay.answer import Answer
 from loadbay.failures.request_errors import RequestError
 from loadbay.model import BadRequest
 from loadbay.scheduling.job import Job, Outcome
 from loadbay.serving.responses import inference_failure
+
+EVENT_STREAM = "text/event-stream"
 
 DescribeError = Callable[[Exception, bool], Answer]
 """Takes an error, and whether the response has begun."""
@@ -31,25 +34,29 @@ class Pending:
     def is_done(self) -> bool:
         return self.job.outcome is not None
 
+    @property
+    def has_error_events(self) -> bool:
+        """OpenAI's streams have a way of their own to end with an error."""
+        return self.job.is_generating and self.job.media_type.startswith(EVENT_STREAM)
+
     def labelled(self, answer: Answer) -> Answer:
         headers = {**answer.headers, **self.job.answered_by}
         return Answer(answer.body, answer.media_type, answer.status, headers, answer.phrase)
 
-    def take(self) -> tuple[Answer, bool] | None:
-        """What can be sent now, and whether that is the end."""
-        outcome = self.job.outcome  # It is read first, since it comes after every part.
+    def last(self) -> Answer:
+        """Once it is done: the whole response, or the rest of one that has begun."""
+        outcome = cast(Outcome, self.job.outcome)
         if self.rewrite:
-            return None if outcome is None else (self._rewritten(self.rewrite, outcome), True)
+            return self._rewritten(self.rewrite, outcome)
         parts = self.job.take_parts()
-        if outcome is None:
-            return (parts, False) if parts else None
-        body = parts.body if parts else b""
         if isinstance(outcome, Answer):
-            if not parts or (outcome.status >= HTTPStatus.BAD_REQUEST > parts.status and not self.has_begun):
-                return outcome, True
-            return replace(parts, body=body + outcome.body), True
+            if not parts or outcome.status >= HTTPStatus.BAD_REQUEST > parts.status:
+                return outcome
+            return replace(parts, body=parts.body + outcome.body)
         error = self.describe_error(outcome, self.has_begun)
-        return replace(error, body=body + error.body) if self.has_begun else error, True
+        if self.has_begun and self.has_error_events:
+            return replace(error, body=(parts.body if parts else b"") + error.body, media_type=EVENT_STREAM)
+        return error
 
     def _rewritten(self, rewrite: Callable[[Answer], Answer], outcome: Outcome) -> Answer:
         if not isinstance(outcome, Answer):
@@ -77,16 +84,14 @@ class Gathered(Pending):
     def is_done(self) -> bool:
         return all(one.is_done for one in self._each)
 
-    def take(self) -> tuple[Answer, bool] | None:
-        if not self.is_done:
-            return None
-        answers = [taken[0] for one in self._each if (taken := one.take())]
+    def last(self) -> Answer:
+        answers = [one.last() for one in self._each]
         if failed := [one for one in answers if one.status >= HTTPStatus.BAD_REQUEST]:
-            return failed[0], True
+            return failed[0]
         try:
-            return self._close(answers), True
+            return self._close(answers)
         except (TypeError, ValueError) as error:
-            return inference_failure(f"The answer does not fit the request's envelope: {error}."), True
+            return inference_failure(f"The answer does not fit the request's envelope: {error}.")
 
 
 Routed = tuple[str | None, Answer | Pending]

@@ -1,56 +1,33 @@
 """Takes TorchServe's batches to the models' queues, and their answers back."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from http.client import responses as PHRASES
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from ts.context import Context
 from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer
-from loadbay.failures.request_errors import InferenceTimeout, RequestError
-from loadbay.serving.calls import Call, Transport, read_call
+from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, RequestError
+from loadbay.serving.batch_row import BatchRow
+from loadbay.serving.calls import Call, read_call
 from loadbay.serving.frontend import Frontend
 from loadbay.serving.grpc_calls import GrpcCalls
 from loadbay.serving.pacing import Pacer
 from loadbay.serving.pending import Gathered, Pending
 from loadbay.serving.responses import inference_failure
 from loadbay.serving.router import Router
+from loadbay.serving.slots import admit
 from loadbay.serving.worker import Worker
 
 _CLIENT_LEFT = 499  # as nginx counts it
 _TOKEN_SECONDS = 0.03  # Tokens are gathered for this long, since a round costs milliseconds.
-
-
-@dataclass(eq=False)
-class _Row:
-    """One request of the frontend's batch."""
-
-    model: str | None
-    answer: Answer | Pending
-    transport: Transport
-    arrived: float
-    rewrite: Callable[[Answer], Answer] | None = None
-    index: int = 0
-    """Its place in this round's batch."""
-
-    @property
-    def is_done(self) -> bool:
-        return isinstance(self.answer, Answer) or self.answer.is_done
-
-    @property
-    def has_part(self) -> bool:
-        return (
-            isinstance(self.answer, Pending) and self.answer.job.is_streamed and bool(self.answer.job.parts)
-        )
-
-    @property
-    def has_begun(self) -> bool:
-        return isinstance(self.answer, Pending) and self.answer.has_begun
+# An exception fails every request that the frontend holds, so the others get this long to finish first.
+_GRACE_SECONDS = 1
 
 
 class TorchServeAdapter:
@@ -63,7 +40,8 @@ class TorchServeAdapter:
         self._is_live = frontend.connection is not None
         self._is_continuous = self._is_live and worker.config.frontend("continuousBatching", False)
         self._sends_parts_early = self._is_live and not self._is_continuous
-        self._held: dict[str | None, _Row] = {}
+        self._slots = worker.config.frontend("batchSize", 1)
+        self._held: dict[str | None, BatchRow] = {}
         self._pacer = Pacer()
         self._last_report_for: str | None = None
 
@@ -74,20 +52,26 @@ class TorchServeAdapter:
         if not may_hold:
             self._worker.wait_for_first_loads()
         rows = self._rows(batch, context, began, may_hold or self._sends_parts_early)
+        self._submit(rows, began, may_hold)
+        may_raise = self._grpc.may_raise(rows, len(batch))
         if may_hold or (self._is_continuous and not rows):
             self._wait_for_any(rows)
         else:
-            self._wait_for_all(rows, context, began)
+            self._wait_for_all(rows, context, began, may_raise)
         try:
-            return self._respond(rows, len(batch), context)
-        finally:  # A gRPC error is raised.
+            parts = {row: self._take_part(row) for row in rows if row.has_part}
+            waits = may_hold and self._exception_can_wait(rows)
+            if may_raise and not waits and any(row.needs_exception for row in rows):
+                self._fail_batch(rows)
+            return self._respond(rows, parts, len(batch), context, holds_errors=waits)
+        finally:
             if self._worker.manager.needs_restart:
                 self._worker.restart(is_idle=not self._held)
 
     def _rows(
         self, batch: Sequence[Mapping[str, Any]], context: Context, now: float, may_stream: bool
-    ) -> list[_Row]:
-        """Requests that were held come again, and new ones are sent to their queues."""
+    ) -> list[BatchRow]:
+        """Requests that were held come again, and new ones are routed."""
         rows, new = [], []
         for index, fields in enumerate(batch):
             if not (row := self._held.pop(request_id := context.get_request_id(index), None)):
@@ -105,11 +89,21 @@ class TorchServeAdapter:
             self._cancel(gone := self._held.popitem()[1], InferenceTimeout("The client has left."))
             self._count(gone, _CLIENT_LEFT)
         self._pacer.begin_round(arrivals=len(new))
-        self._dispatcher.forget_progress()
-        self._dispatcher.submit(
-            [job for row in new if isinstance(row.answer, Pending) for job in row.answer.jobs]
-        )
         return rows
+
+    def _submit(self, rows: Sequence[BatchRow], now: float, may_hold: bool) -> None:
+        if may_hold:
+            admitted = admit(rows, self._slots, now, self._has_max_queue)
+        else:
+            admitted = [row for row in rows if not (row.is_submitted or row.last)]
+        for row in admitted:
+            row.is_submitted = True
+        self._dispatcher.forget_progress()
+        self._dispatcher.submit([job for row in admitted for job in row.jobs])
+
+    def _has_max_queue(self, model: str) -> bool:
+        spec = self._worker.manager.store[model].spec
+        return bool(spec and spec.max_queue)
 
     def _is_repeat(self, request_id: str) -> bool:
         """Under `continuousBatching`, the frontend never takes a `?customized=true` call off its queue."""
@@ -119,7 +113,7 @@ class TorchServeAdapter:
             self._worker.report_stall()
         return is_repeat
 
-    def _new_row(self, call: Call, now: float, may_stream: bool) -> _Row:
+    def _new_row(self, call: Call, now: float, may_stream: bool) -> BatchRow:
         asks_for_parts = False
         if call.transport != "http":
             call, asks_for_parts = self._grpc.take_stream_field(call)
@@ -128,14 +122,14 @@ class TorchServeAdapter:
         if isinstance(answer, Pending):
             for job in answer.jobs:
                 job.most_bytes = self._frontend.max_response_size
-            if may_stream and not isinstance(answer, Gathered):
+            if may_stream and not (answer.rewrite or isinstance(answer, Gathered)):
                 answer.job.is_streamed, answer.job.wants_tokens = True, asks_for_parts
-        return _Row(model, answer, call.transport, now, self._grpc.rewrite(call, model))
+        return BatchRow(model, answer, call.transport, now, self._grpc.rewrite(call, model))
 
-    def _wait_for_any(self, rows: Sequence[_Row]) -> None:
+    def _wait_for_any(self, rows: Sequence[BatchRow]) -> None:
         """Under `continuousBatching`, the frontend keeps what is left unanswered, and sends it again."""
         began, longest = time.monotonic(), self._pacer.seconds_to_wait()
-        while not any(row.is_done for row in rows):
+        while not self._collect(rows):
             streams = [row for row in rows if row.has_part]
             if streams:
                 longest = min(longest, _TOKEN_SECONDS if all(row.has_begun for row in streams) else 0)
@@ -143,54 +137,118 @@ class TorchServeAdapter:
                 return
             self._dispatcher.wait(left)
 
-    def _wait_for_all(self, rows: Sequence[_Row], context: Context, began: float) -> None:
+    def _wait_for_all(
+        self, rows: Sequence[BatchRow], context: Context, began: float, may_raise: bool
+    ) -> None:
         """Finish the batch before `responseTimeout`. A stream may outlast it while its parts are sent."""
         spoke = began
-        while waiting := [row for row in rows if not row.is_done]:
+        while True:
             now = time.monotonic()
             is_overdue, is_silent = now > began + self._timeouts.batch, now > spoke + self._timeouts.batch / 2
-            for row in waiting:
-                pending = cast(Pending, row.answer)
-                can_outlast = pending.job.is_streamed and (pending.job.is_generating or pending.has_begun)
+            self._collect(rows)
+            for row in [row for row in rows if not row.last]:
+                job = row.jobs[0]
+                can_outlast = job.is_streamed and (job.is_generating or row.has_begun)
                 if is_overdue and not can_outlast:
                     self._cancel(row, InferenceTimeout(f"{row.model} was not done before `responseTimeout`."))
                 elif row.has_part or (is_silent and can_outlast):
-                    self._send_part(pending, row.index, context)
+                    self._send_early(row, context)
                     spoke = now
-            if not all(row.is_done for row in waiting):
-                self._dispatcher.wait(self._timeouts.batch / 50)
+            if all(row.last for row in rows) or (may_raise and any(row.needs_exception for row in rows)):
+                return
+            self._dispatcher.wait(self._timeouts.batch / 50)
 
-    def _respond(self, rows: Sequence[_Row], size: int, context: Context) -> list[bytes]:
+    def _collect(self, rows: Sequence[BatchRow]) -> bool:
+        """Note the responses that have become ready, and say whether there are any."""
+        found = False
+        for row in rows:
+            if not row.last and (isinstance(row.answer, Answer) or row.answer.is_done):
+                self._end(row, row.answer if isinstance(row.answer, Answer) else row.answer.last())
+                found = True
+        return found
+
+    def _end(self, row: BatchRow, last: Answer) -> None:
+        row.last, row.ended = self._within_limit(last), time.monotonic()
+        if isinstance(row.answer, Pending):
+            row.last = row.answer.labelled(row.last)
+
+    def _take_part(self, row: BatchRow) -> Answer | None:
+        """What a stream has made so far, which may be empty. A part that is an error ends it instead."""
+        pending = cast(Pending, row.answer)
+        part = self._within_limit(pending.job.take_parts() or Answer(b"", pending.job.media_type))
+        if part.status < HTTPStatus.BAD_REQUEST:
+            return pending.labelled(part)
+        self._cancel(row, InferenceFailure("A part of the stream was an error."))
+        self._end(row, part)
+        return None
+
+    def _send_early(self, row: BatchRow, context: Context) -> None:
+        """An empty part keeps the frontend from ending a worker that is silent for `responseTimeout`."""
+        if part := self._take_part(row):
+            _send_part(part, row.index, context)
+            cast(Pending, row.answer).has_begun = True
+
+    def _exception_can_wait(self, rows: Sequence[BatchRow]) -> bool:
+        failed_at = [row.ended for row in rows if row.needs_exception]
+        if len(failed_at) in (0, len(rows)) or len(rows) >= self._slots:
+            return False
+        return time.monotonic() < min(failed_at) + _GRACE_SECONDS
+
+    def _fail_batch(self, rows: Sequence[BatchRow]) -> NoReturn:
+        """The frontend breaks each stream's connection, and gives every other client the same error."""
+        errors = [row.last for row in rows if row.last and row.needs_exception]
+        error = errors[0]
+        is_everyones = len(errors) == len(rows) and len({(one.status, one.body) for one in errors}) == 1
+        for row in rows:
+            self._cancel(row, InferenceFailure("Its batch has failed."))
+            own = row.last if row.needs_exception else None
+            self._count(row, own.status if own else HTTPStatus.SERVICE_UNAVAILABLE)
+        if is_everyones:
+            raise PredictionException(error.body.decode(errors="replace"), error.status)
+        # An error may quote its request, which the others must not see.
+        raise PredictionException(
+            f"This request or another in its batch failed with status {error.status}. For a gRPC call or a "
+            "stream, TorchServe can only report that to the whole batch. Send the request again.",
+            int(HTTPStatus.SERVICE_UNAVAILABLE),
+        )
+
+    def _respond(
+        self,
+        rows: Sequence[BatchRow],
+        parts: Mapping[BatchRow, Answer | None],
+        size: int,
+        context: Context,
+        *,
+        holds_errors: bool,
+    ) -> list[bytes]:
         bodies = [b""] * size
         ends: list[bool | None] = [None] * size
         """False if more will follow, True for a last part, and None for a whole response."""
         for row in rows:
-            index, had_begun, (response, is_last) = row.index, row.has_begun, self._take(row)
-            if is_last and response:
-                self._count(row, response.status)
+            index, last = row.index, None if holds_errors and row.needs_exception else row.last
+            if last:
+                self._count(row, last.status)
             else:
                 self._held[context.get_request_id(index)] = row
-            if not response:
+            if not (response := last or parts.get(row)):
                 del context.request_ids[index]
                 continue
+            if not last:
+                cast(Pending, row.answer).has_begun = True
             if row.transport != "http":
-                response = self._over_grpc(row, response, size, context)
-            elif had_begun and not self._is_continuous:
+                response = self._over_grpc(row, response, context)
+            elif row.has_begun and not self._is_continuous:
                 # Without `continuousBatching`, the frontend ends such a response with its own last part.
                 _send_part(response, index, context)
                 response = replace(response, body=b"")
             bodies[index] = _describe(response, index, context)
-            ends[index] = is_last if row.has_begun else None
+            ends[index] = bool(last) if row.has_begun else None
         if self._is_continuous:
             context.stopping_criteria = [lambda _, end=end: end for end in ends]
             self._pacer.end_round(answers=len(rows) - len(self._held), held=len(self._held))
         return bodies
 
-    def _over_grpc(self, row: _Row, response: Answer, size: int, context: Context) -> Answer:
-        # gRPC drops a response's status. Only an exception reaches its client, and it fails every row.
-        # The frontend survives none on `StreamPredictions2`, nor on a `ModelInfer` whose client has left.
-        if size == 1 and row.transport == "grpc" and response.status >= HTTPStatus.BAD_REQUEST:
-            raise PredictionException(response.body.decode(errors="replace"), response.status)
+    def _over_grpc(self, row: BatchRow, response: Answer, context: Context) -> Answer:
         # Without this header `StreamPredictions` ends the worker. The other methods ignore it.
         context.set_response_header(row.index, "ts_stream_next", "false")
         if not row.rewrite:
@@ -198,27 +256,11 @@ class TorchServeAdapter:
         checked = self._within_limit(rewritten := row.rewrite(response))
         return rewritten if checked is rewritten else row.rewrite(checked)
 
-    def _take(self, row: _Row) -> tuple[Answer | None, bool]:
-        if isinstance(row.answer, Answer):
-            return self._within_limit(row.answer), True
-        if not (row.answer.is_done or row.has_part) or not (taken := row.answer.take()):
-            return None, False
-        response, is_last = taken
-        row.answer.has_begun |= not is_last
-        return row.answer.labelled(self._within_limit(response)), is_last
+    def _cancel(self, row: BatchRow, error: RequestError) -> None:
+        for job in row.jobs if row.is_submitted else ():
+            self._dispatcher.cancel(job, error)
 
-    def _send_part(self, pending: Pending, index: int, context: Context) -> None:
-        """An empty part keeps the frontend from ending a worker that is silent for `responseTimeout`."""
-        part = pending.job.take_parts() or Answer(b"", pending.job.media_type)
-        _send_part(pending.labelled(self._within_limit(part)), index, context)
-        pending.has_begun = True
-
-    def _cancel(self, row: _Row, error: RequestError) -> None:
-        if isinstance(row.answer, Pending):
-            for job in row.answer.jobs:
-                self._dispatcher.cancel(job, error)
-
-    def _count(self, row: _Row, status: int) -> None:
+    def _count(self, row: BatchRow, status: int) -> None:
         if row.model is not None:
             self._worker.traffic.count(row.model, status, time.monotonic() - row.arrived)
 

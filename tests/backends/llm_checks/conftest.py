@@ -39,7 +39,8 @@ class Llm:
         self.write("m/config.json", json.loads((self.model / "config.json").read_text()) | keys)
 
     def check(self, entry="", head="", ranks=1, device="cpu", path="m"):
-        launch = f"parallelType: tp\ntorchrun: {{nproc-per-node: {ranks}}}\n" if ranks > 1 else ""
+        torchrun = f"{{nproc-per-node: {ranks}, rdzv-backend: loadbay}}"
+        launch = f"parallelType: tp\ntorchrun: {torchrun}\n" if ranks > 1 else ""
         top = f"minWorkers: 1\nmaxWorkers: 1\ndeviceType: {device}\n{launch}{head}"
         (self.folder / "model-config.yaml").write_text(f"{top}\nmodels:\n  chat: {{path: {path}, {entry}}}\n")
         return loadbay.check(self.folder)
