@@ -6,7 +6,7 @@ archive can choose, and torchrun finds this one through an entry point in setup.
 
 from collections.abc import Callable
 
-from torch.distributed import HashStore
+from torch.distributed import HashStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous.api import (
     RendezvousHandler,
     RendezvousInfo,
