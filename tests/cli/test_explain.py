@@ -139,10 +139,12 @@ def test_log_without_a_load_failure_gives_none(lines):
     assert explain("".join(logged(lines))) == []
 
 
-@given(st.integers(-60, 60), st.sampled_from(["x ", "fine\n"]), st.integers(1, 4))
+@given(st.integers(-60, 60), st.sampled_from(["x ", "fine " * 9 + "\n"]), st.integers(1, 4))
 def test_failure_is_found_wherever_a_block_ends(offset, filler, blocks):
     before = filler * ((blocks * BLOCK + offset) // len(filler))
-    [failure] = explain(f"{before}CUDA out of memory. Tried to allocate 2.00 GiB {filler * BLOCK}")
+    [failure] = explain(
+        f"{before}CUDA out of memory. Tried to allocate 2.00 GiB {filler * (3 * BLOCK // len(filler))}"
+    )
     assert failure["kind"] == "device_memory"
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loadbay.failures.failure import Failure, Kind
-from loadbay.failures.matching import Match, best_match, origin_match, output_match
-from loadbay.failures.signatures import Priority
+from loadbay.failures.matching import Match, best_match, origin_match, output_match, rule_match
+from loadbay.failures.signatures import GENERAL_RULES, Priority
 
 # Code may catch a failed import or read and carry on, but it never runs out of memory or disk on purpose.
 _NEVER_EXPECTED = (Kind.HOST_MEMORY, Kind.DEVICE_MEMORY, Kind.DISK_FULL)
@@ -30,6 +30,7 @@ def diagnose_chain(chain: Sequence[ChainedError], output: str) -> tuple[Failure,
     """
     best: Match | None = None
     blamed = outer = chain[0]
+    causes = []
     for error in chain:
         match = best_match(error.text)
         if error.handled and not _may_be_cause(outer, best, error, match):
@@ -37,11 +38,15 @@ def diagnose_chain(chain: Sequence[ChainedError], output: str) -> tuple[Failure,
         if match and (best is None or match.priority >= best.priority):
             best, blamed = match, error
         outer = error
+        causes.append(error)
     if best is None or best.priority is Priority.SYMPTOM:
         native = output_match(output)
         if native and native.priority > (best.priority if best else Priority.GENERAL):
             best = native
     best = best or origin_match(blamed.frame, blamed.summary)
+    while best is None and causes:
+        blamed = causes.pop()
+        best = rule_match(GENERAL_RULES, blamed.summary)
     if best:
         return best.failure(blamed.summary, blamed.text, blamed.frame), best
     cause, hint = chain[0].summary, "The traceback is in TorchServe's log."

@@ -1,7 +1,7 @@
 """Finds the signature that matches an error's text."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -22,6 +22,9 @@ _WARNING = re.compile(
     r"|\b(?i:falling back to|can (?:safely )?ignore this|can be (?:safely )?ignored)"
     r"|\b(?:Ignor(?:e|ing)|Skipping) \w"
     r"|-smi not available"  # TorchServe's search for accelerators
+    r"|Unable to register cu\w+ factory|computation placer already registered"  # TensorFlow, as it starts
+    r"|\bdf: \S*\.triton"  # DeepSpeed, as it is imported
+    r"|Requested resource is not found, please refer|ResourceNotFoundException"  # TorchServe's 404
     r"|NCCL INFO "  # tells of each optional plugin that it could not open
 )
 _RAISED = re.compile(r"[\w.]{0,200}(?:Error|Exception): ")
@@ -76,6 +79,15 @@ def origin_match(frame: str, summary: str) -> Match | None:
         for phrase in signature.phrases.strip().splitlines():
             if found := search(phrase, text):
                 return Match(signature, phrase, found)
+    return None
+
+
+def rule_match(rules: Iterable[Signature], text: str) -> Match | None:
+    """The first match among rows whose lines are regular expressions. `text` must be short."""
+    for signature in rules:
+        for pattern in signature.phrases.strip().splitlines():
+            if found := re.search(pattern.strip(), text, re.IGNORECASE):
+                return Match(signature, pattern, found)
     return None
 
 

@@ -11,7 +11,7 @@ _ERROR_LENGTH = 2000
 _MARKERS = ("Traceback (most", "loadbay: fail", " failed at its ", " failed on a request", " State change ")
 
 
-def blocks(stream: TextIO) -> Iterator[str]:
+def _blocks(stream: TextIO) -> Iterator[str]:
     """A line that is longer than a block is split over several."""
     rest = ""
     while read := stream.read(BLOCK):
@@ -22,7 +22,18 @@ def blocks(stream: TextIO) -> Iterator[str]:
     yield uncoloured(rest)
 
 
-def can_skip(block: str) -> bool:
+def marked_blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
+    """Each block, and whether it can be skipped. What leads up to an error, or to the end, cannot."""
+    held: list[tuple[str, bool]] = []
+    for block in filter(None, _blocks(stream)):
+        held.append((block, _is_quiet(block)))
+        if len(held) > 2:
+            first, is_quiet = held.pop(0)
+            yield first, is_quiet and held[0][1]
+    yield from ((block, False) for block, _ in held)
+
+
+def _is_quiet(block: str) -> bool:
     """Whether the block holds no error, traceback or change of a worker's state."""
     return not any(marker in block for marker in _MARKERS) and not any(candidates(words(_unescaped(block))))
 

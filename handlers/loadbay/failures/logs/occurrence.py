@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from loadbay.failures.failure import Failure
+from loadbay.failures.failure import Failure, Kind
 from loadbay.failures.signatures import Priority, Signature
 
 
@@ -20,6 +20,21 @@ class Occurrence:
     archive: str | None
     line: int
     signature: Signature | None = None
+    reach: int = 0
+    """If the program may have survived it: how many lines may follow in a log that still ends in it."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.reach > 0
+
+    @property
+    def is_of_a_model(self) -> bool:
+        """Whether it belongs to one of loadbay's models, and not to a whole archive."""
+        return self.failure.model not in (None, self.archive)
+
+    @property
+    def is_death(self) -> bool:
+        return self.is_symptom and self.failure.kind is Kind.CRASHED
 
     @property
     def is_symptom(self) -> bool:

@@ -1,4 +1,4 @@
-"""Who wrote a line, from the prefixes that TorchServe and torchrun put before it."""
+"""Who wrote a line, from the prefixes that TorchServe, torchrun and loadbay put before it."""
 
 import re
 from typing import NamedTuple
@@ -11,6 +11,9 @@ _TORCHSERVE = re.compile(
 )
 _WORKER = re.compile(r"(W-\d+-(.+?)(?:_[^_]+?)?)(?:-(stdout|stderr))?")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})(?: [\w.-]+)?\]:(?: (?=\S|  ))?")
+_MODEL = re.compile(
+    r"\[(?!(?:[A-Z]{4,8}|error|warn|warning|info|stderr|stdout|\d+)\])([\w.-]{1,200})\]:(?: |$)"
+)
 _TRAFFIC = ("ACCESS_LOG", "TS_METRICS", "MODEL_METRICS")
 
 
@@ -21,15 +24,29 @@ class Source(NamedTuple):
     archive: str | None = None
     pipe: str | None = None
     rank: int = 0
+    model: str | None = None  # one that runs in a process of its own
 
 
-def split(line: str, previous: Source) -> tuple[Source, str]:
+class Line(NamedTuple):
+    source: Source
+    text: str
+    is_routine: bool  # TorchServe's frontend logged it, and not as an error of its own
+
+
+def split(line: str, previous: Source) -> Line:
     """The line's source and its text. A line with no prefix, as in a Java stack trace, keeps `previous`."""
-    source = previous._replace(rank=0) if previous.rank else previous
+    source = previous._replace(rank=0, model=None) if previous.rank or previous.model else previous
+    is_routine = False
     if record := _TORCHSERVE.search(line, 0, 500):
         worker = _WORKER.fullmatch(record[1])
         source = Source(worker[1], worker[2], worker[3]) if worker else Source()
+        is_error = record[1] == "main" and "[ERROR]" in record[0]
+        is_routine = source.pipe is None and not is_error
         line = "" if record[2] in _TRAFFIC else line[record.end() :]
+        if is_error:
+            line = f"ERROR: {line}"
+    if not _RANK.match(line) and (model := _MODEL.match(line)):
+        source, line = source._replace(model=model[1]), line[model.end() :]
     if rank := _RANK.search(line, 0, 200):
-        return source._replace(rank=int(rank[1])), line[rank.end() :]
-    return source, line
+        source, line = source._replace(rank=int(rank[1])), line[rank.end() :]
+    return Line(source, line, is_routine)

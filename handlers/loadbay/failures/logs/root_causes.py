@@ -42,8 +42,16 @@ def _order(occurrence: Occurrence) -> tuple[bool, int]:
 def _explains(better: Occurrence, other: Occurrence) -> bool:
     if better.archive and other.archive and better.archive != other.archive:
         return False
+    if better.is_of_a_model and other.is_of_a_model and better.failure.model != other.failure.model:
+        return False
     if better.failure.stage == "inference":
         return _is_trace_of(better.failure, other)
+    if other.is_doubtful and other.evidence is Evidence.PRINTED:
+        return not _says_more(other, better)
+    if other.is_doubtful and not (better.is_doubtful or better.is_symptom) and better.line > other.line:
+        return True  # the program went on, and ended in another error
+    if better.is_doubtful:
+        return other.is_death and better.evidence is Evidence.RAISED
     if other.is_symptom:
         return not better.is_symptom or _symptom_order(better) < _symptom_order(other)
     if better.is_symptom or better.evidence <= other.evidence:
@@ -51,6 +59,14 @@ def _explains(better: Occurrence, other: Occurrence) -> bool:
     # With `on_failure: exit`, the worker ends by an exception that only points at its reports.
     is_covered = better.failure.model == other.failure.model or other.failure.kind is Kind.UNKNOWN
     return better.failure.kind is other.failure.kind or (better.evidence is Evidence.REPORTED and is_covered)
+
+
+def _says_more(printed: Occurrence, other: Occurrence) -> bool:
+    """Whether a line of output may be the cause of a death, or of an exception that nothing names."""
+    if other.is_death:
+        return printed.line <= other.line + 1  # C++ prints `what()` on the line after its `terminate`
+    is_named_alone = other.failure.kind is Kind.UNKNOWN and printed.failure.kind is not Kind.UNKNOWN
+    return is_named_alone and other.evidence is Evidence.RAISED and printed.line < other.line
 
 
 def _is_trace_of(fault: Failure, other: Occurrence) -> bool:

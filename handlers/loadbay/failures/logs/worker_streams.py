@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from loadbay.failures.failure import Kind
-from loadbay.failures.logs.lines import blocks, can_skip
+from loadbay.failures.logs.ending import Ending
+from loadbay.failures.logs.lines import marked_blocks
 from loadbay.failures.logs.occurrence import Evidence, Occurrence
-from loadbay.failures.logs.prefixes import Source, split
+from loadbay.failures.logs.prefixes import Line, Source, split
+from loadbay.failures.logs.records import unfolded
 from loadbay.failures.logs.tracebacks import TracebackReader
 
 _STATE_CHANGE = re.compile(r"(W-\d+-\S+) State change (\w+) -> (\w+)")
@@ -17,19 +19,23 @@ _MAX_WORKERS = 10_000
 
 
 def occurrences(stream: TextIO) -> Iterator[Occurrence]:
-    workers, source, number = _WorkerStreams(), Source(), 0
-    for block in blocks(stream):
+    workers, ending, source, number = _WorkerStreams(), Ending(), Source(), 0
+    for block, can_skip in marked_blocks(stream):
         start = number
-        if not workers.is_reading and can_skip(block):
-            source = split(block.rstrip().rpartition("\n")[2], source)[0]
+        if can_skip and not workers.is_reading:
+            source = split(block.rstrip().rpartition("\n")[2], source).source
+            number += block.count("\n")
             continue
-        for line in block.split("\n"):
-            source, text = split(line.rstrip(), source)
-            number += 1
-            if text:
-                yield from workers.read(source, text, number)
-        yield from workers.end_block(start)
-    yield from workers.end()
+        for folded in filter(None, map(str.rstrip, block.split("\n"))):
+            for text in unfolded(folded):
+                line = split(text, source)
+                source, number = line.source, number + 1
+                if line.text:
+                    ending.read(source, line.text, number)
+                    yield from ending.sift(workers.read(line, number))
+        yield from ending.sift(workers.end_block(start))
+    yield from ending.sift(workers.end())
+    yield from ending.errors(number)
 
 
 class _WorkerStreams:
@@ -48,13 +54,14 @@ class _WorkerStreams:
     def is_reading(self) -> bool:
         return bool(self._readers)
 
-    def read(self, source: Source, text: str, number: int) -> Iterator[Occurrence]:
-        if change := _STATE_CHANGE.match(text):
+    def read(self, line: Line, number: int) -> Iterator[Occurrence]:
+        source = line.source
+        if change := _STATE_CHANGE.match(line.text):
             yield from self._change_state(*change.groups())
             return
         if source not in self._readers:
             self._readers[source] = TracebackReader(source)
-        for occurrence in self._readers[source].read(text, number):
+        for occurrence in self._readers[source].read(line.text, number, is_routine=line.is_routine):
             yield from self._yield_or_hold(source, occurrence)
 
     def end_block(self, start: int) -> Iterator[Occurrence]:
@@ -81,6 +88,12 @@ class _WorkerStreams:
                 yield from self._yield_or_hold(source, occurrence)
 
     def _yield_or_hold(self, source: Source, occurrence: Occurrence) -> Iterator[Occurrence]:
+        if occurrence.is_doubtful:
+            # While a worker serves, its errors are those of requests. Its Java thread's only follow others.
+            is_serving = source.worker in self._serving and source.model is None
+            if source.worker is None or (source.pipe and not is_serving):
+                yield occurrence
+            return
         is_timeout = occurrence.failure.kind is Kind.TIMEOUT and occurrence.evidence is not Evidence.REPORTED
         if source.worker is None or not (is_timeout or occurrence.is_symptom):
             yield occurrence

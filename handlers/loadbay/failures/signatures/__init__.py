@@ -8,10 +8,10 @@ from loadbay.failures.signatures import (
     drivers,
     files,
     frontend,
+    general,
     neuron,
     onnx,
     origins,
-    other_servers,
     pickles,
     ranks,
     resources,
@@ -21,15 +21,15 @@ from loadbay.failures.signatures import (
 )
 from loadbay.failures.signatures.signature import Priority, Signature
 
-__all__ = ["ORIGINS", "SIGNATURES", "Priority", "Signature"]
+__all__ = ["GENERAL_RULES", "ORIGINS", "SIGNATURES", "Priority", "Signature"]
 
 ORIGINS = origins.ROWS  # tried only on an exception that no signature matches
+GENERAL_RULES = general.ROWS  # and these after the origins
 SIGNATURES: tuple[Signature, ...] = (
     *neuron.ROWS,
     *resources.ROWS,
     *drivers.ROWS,
     *frontend.ROWS,
-    *other_servers.ROWS,
     *onnx.ROWS,
     *weights.ROWS,
     *pickles.ROWS,

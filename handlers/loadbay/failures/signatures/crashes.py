@@ -9,7 +9,6 @@ ROWS = (
         """
         Illegal instruction
         SIGILL
-        shutdown with signal 4
         exitcode: -4
         exit code 132
         exited with code 132
@@ -19,7 +18,7 @@ ROWS = (
         hint="The build needs instructions, such as AVX2 or AVX-512, that this CPU lacks: compare `lscpu`. "
         "Install or compile a build for this CPU, and in a virtual machine or emulator pass the host's CPU "
         "through.",
-        source="The kernel, torchrun, TGI, Docker",
+        source="The kernel, torchrun, Docker",
         priority=Priority.SYMPTOM,
         details={"signal": "SIGILL"},
     ),
@@ -28,14 +27,13 @@ ROWS = (
         """
         Bus error
         SIGBUS
-        shutdown with signal 7
         exitcode: -7
         exit code 135
         """,
         message="The process died on memory that it had mapped.",
         hint="Most often /dev/shm is full: see `df /dev/shm`, and raise `--shm-size`. If it has room, a "
         "mapped file was overwritten or truncated.",
-        source="The kernel, torchrun, TGI, Docker",
+        source="The kernel, torchrun, Docker",
         priority=Priority.SYMPTOM,
     ),
     Signature(
@@ -58,11 +56,13 @@ ROWS = (
         Signal 9 (SIGKILL)
         Signals.SIGKILL
         exitcode: -9
-        exits with return code = -9
+        return code = -9
+        exit status 137
+        Exited (137)
+        was sent SIGKILL
         exit code 137
         Killed $
         Killed python
-        shutdown with signal 9
         signal: killed
         exited with code 137
         """,
@@ -80,8 +80,6 @@ ROWS = (
         core dumped
         SIGSEGV
         SIGABRT
-        shutdown with signal 11
-        shutdown with signal 6
         exitcode: -11
         exit code 139
         exited with code 139
@@ -116,32 +114,16 @@ ROWS = (
     Signature(
         Kind.CRASHED,
         """
-        Engine core initialization failed
-        Engine process failed to start
-        WorkerProc initialization failed
-        ShardCannotStart
-        Shard * failed to start
         Failed to start workers for model
         Backend stream closed
-        stub process exited unexpectedly
-        Stub process * is not healthy
-        Launch stub process failed for
+        See root cause above
+        See stack trace for the root cause
+        BrokenProcessPool
         """,
         message="A worker ended while it started, and this text does not say why.",
         hint="The cause is in the worker's own lines, earlier in the server's log. If there are none, it "
         "was most likely killed for want of memory: look in dmesg, and at the size of /dev/shm.",
-        source="vLLM, TGI, TorchServe, Triton",
-        priority=Priority.SYMPTOM,
-    ),
-    Signature(
-        Kind.UNKNOWN,
-        """
-        failed to load all models
-        """,
-        message="Triton stopped, since a model did not load.",
-        hint="The reason is in its table of models, after UNAVAILABLE. With --exit-on-error=false it serves "
-        "the others.",
-        source="Triton",
+        source="TorchServe, process pools",
         priority=Priority.SYMPTOM,
     ),
     Signature(
@@ -154,18 +136,5 @@ ROWS = (
         hint="Install torch and NumPy from one source, conda or pip. MKL_THREADING_LAYER=GNU, or as a last "
         "resort KMP_DUPLICATE_LIB_OK=TRUE, works around it.",
         source="Intel OpenMP, MKL",
-    ),
-    Signature(
-        Kind.TIMEOUT,
-        """
-        Timed out waiting for engine * to start
-        Timed out waiting for engines to send initial message
-        timed out waiting for llama runner to start
-        """,
-        message="The server gave up waiting for its model to load.",
-        hint="Raise its start-up timeout, and keep the weights on a local disk, so that the load downloads "
-        "nothing.",
-        source="vLLM, Ollama",
-        retryable=True,
     ),
 )

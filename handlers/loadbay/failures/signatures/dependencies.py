@@ -17,7 +17,6 @@ ROWS = (
         Kind.DEPENDENCY_MISSING,
         """
         No module named 'mmcv._ext'
-        No module named 'vllm._C'
         cannot import name '_C' from
         """,
         message="A package is installed without its compiled part.",
@@ -117,12 +116,11 @@ ROWS = (
         """
         cannot open shared object file
         Library not loaded
-        unable to load shared library
         """,
         message="A shared library is not installed, or is not on the loader's path.",
         hint="Install the system package that holds {shared_library}, or add its folder to LD_LIBRARY_PATH. "
         "`ldd` shows what a library needs.",
-        source="glibc's loader, dyld, Triton",
+        source="glibc's loader, dyld",
     ),
     Signature(
         Kind.DEPENDENCY_MISSING,

@@ -58,7 +58,6 @@ ROWS = (
         NPU function error * SetDevice
         PJRT_Client_Create
         only supported with GPUs, no GPUs found
-        Failed to infer device type
         Cannot access accelerator device when none is available
         No NPU * available
         No GPU found. A GPU is needed
@@ -69,7 +68,6 @@ ROWS = (
         is not available, you should use device
         Data type * is not supported by * accelerator
         found no CUDA devices
-        KIND_GPU but no GPUs are available
         is only available on GPU
         Torch is not able to use GPU
         Device string must not be empty

@@ -1,7 +1,7 @@
 """Downloads that are refused or interrupted."""
 
 from loadbay.failures.failure import Kind
-from loadbay.failures.signatures.signature import Priority, Signature
+from loadbay.failures.signatures.signature import Signature
 
 ROWS = (
     Signature(
@@ -42,12 +42,11 @@ ROWS = (
         Miss environment variables AWS_ACCESS_KEY_ID
         An error occurred (AccessDenied)
         An error occurred (403)
-        Unable to create S3 filesystem client
         """,
         message="The storage service has no credentials that may read the model.",
         hint="Give the process a role, or AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_DEFAULT_REGION, "
         "that may list and read the bucket.",
-        source="botocore, TorchServe, Triton",
+        source="botocore, TorchServe",
     ),
     Signature(
         Kind.DOWNLOAD_FAILED,
@@ -125,24 +124,6 @@ ROWS = (
         hint="Check that {host} can be reached (the proxy, HF_ENDPOINT, HF_HUB_OFFLINE), or download the "
         "files beforehand and load them by their path.",
         source="huggingface_hub, transformers, torch, urllib, requests, httpx, TorchServe",
-        retryable=True,
-    ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
-        """
-        HfHubHTTPError
-        Client Error * for url
-        requests.exceptions.ConnectionError
-        httpx.ConnectError
-        httpx.ConnectTimeout
-        httpx.ReadTimeout
-        Temporary failure in name resolution
-        """,
-        message="A download failed.",
-        hint="Check that {host} can be reached (the proxy, HF_ENDPOINT, HF_HUB_OFFLINE), or download the "
-        "files beforehand and load them by their path.",
-        source="huggingface_hub, requests, httpx, glibc",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
 )

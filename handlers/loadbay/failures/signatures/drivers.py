@@ -154,8 +154,8 @@ ROWS = (
         Cannot re-initialize XPU in forked subprocess
         """,
         message="The process was forked after it had used the GPU.",
-        hint="Start processes with multiprocessing's `spawn` method (VLLM_WORKER_MULTIPROC_METHOD=spawn in "
-        "vLLM), or touch the GPU only after the fork, with no preloading.",
+        hint="Start processes with multiprocessing's `spawn` method, or touch the GPU only after the fork, "
+        "with no preloading.",
         source="torch",
     ),
     Signature(
@@ -179,16 +179,12 @@ ROWS = (
         device >= 0 && device < num_gpus
         but torch.cuda.device_count() is
         no enough gpu devices
-        required GPUs exceeds the total number of available
-        is larger than the number of available GPUs
-        sharded is true but only found
-        specifies invalid or unsupported gpu id
         """,
         message="A GPU is asked for by a number that this process does not have.",
         hint="Visible GPUs count from 0, whatever CUDA_VISIBLE_DEVICES lists. Replace {device} by one below "
         "`torch.cuda.device_count()`, start no more ranks than that, and load saved weights with "
         "`map_location`.",
-        source="The CUDA runtime, torch, TorchServe, vLLM, TGI, Triton",
+        source="The CUDA runtime, torch, TorchServe",
     ),
     Signature(
         Kind.DEVICE_UNAVAILABLE,
@@ -209,19 +205,17 @@ ROWS = (
         CUDA initialization failure with error
         CUDA_ERROR_NOT_INITIALIZED
         failed to initialize CUDA
-        unable to get number of CUDA devices
         """,
         message="CUDA could not start.",
         hint="Run `nvidia-smi` in the same place. If it fails, mend the driver or the container's `--gpus`. "
         "If it works, reload the module (`rmmod nvidia_uvm; modprobe nvidia_uvm`) or reboot, check "
         "CUDA_VISIBLE_DEVICES, and do not fork after using CUDA.",
-        source="The CUDA runtime, torch, ONNX Runtime, TensorRT, Triton",
+        source="The CUDA runtime, torch, ONNX Runtime, TensorRT",
     ),
     Signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         only supported on GPUs with compute capability
-        is not supported for the current GPU
         FlashAttention only supports Ampere
         GPU with CUDA capability * is not supported
         type fp8e4nv not supported in this architecture
@@ -232,7 +226,7 @@ ROWS = (
         """,
         message="The device is too old for the model's dtype, quantisation or attention kernel.",
         hint="bfloat16 and FlashAttention 2 need compute capability 8.0, and FP8 needs 8.9. Use float16 "
-        "(`--dtype half`; float32 on a CPU), another attention or quantisation, or a newer GPU.",
-        source="vLLM, TGI, flash-attn, the Triton compiler, DeepSpeed",
+        "(float32 on a CPU), another attention or quantisation, or a newer GPU.",
+        source="flash-attn, the Triton compiler, DeepSpeed",
     ),
 )

@@ -51,18 +51,13 @@ ROWS = (
     Signature(
         Kind.ARTIFACT_MISSING,
         """
-        Could not find base path * for servable
-        No versions of servable * found under base path
         SavedModel file does not exist at
-        Failed to fetch model. No model found in
         Model path does not exist
-        Invalid repository ID or local directory specified
         Unable to open file 'model.bin' in model
         """,
         message="The model's folder is absent, or does not hold its files.",
-        hint="Check {path} where the server runs, mounts and the storage URI included. TensorFlow Serving "
-        "needs a numbered folder in it.",
-        source="TensorFlow Serving, KServe, vLLM, llama-cpp-python, CTranslate2",
+        hint="Check {path} where the server runs, mounts included.",
+        source="TensorFlow, llama-cpp-python, CTranslate2",
     ),
     Signature(
         Kind.ARTIFACT_MISSING,
@@ -91,14 +86,11 @@ ROWS = (
         no file named * found in directory
         does not appear to have a file named
         does not appear to have files named
-        Cannot find any model weights with
-        No local weights found in
-        weights found for model * and revision
         """,
         message="The model's folder lacks a file that the loader looks for.",
         hint="Check that {path} holds {file} itself, and not in a subfolder. An adapter needs its base "
         "model, a GGUF file another loader, and safetensors a recent transformers.",
-        source="transformers, diffusers, vLLM, TGI",
+        source="transformers, diffusers",
     ),
     Signature(
         Kind.ARTIFACT_CORRUPT,
@@ -150,8 +142,6 @@ ROWS = (
         no checkpoint files found
         Unable to find 'latest' file
         NO_SUCHFILE
-        No supported config format found
-        does not appear to have * for available files
         is not a folder containing a .index.json
         checkpoint should be the path to a file containing
         Neither a state dict nor checkpoint files were found

@@ -5,6 +5,30 @@ from loadbay.failures.signatures.signature import Priority, Signature
 
 ROWS = (
     Signature(
+        Kind.PARALLELISM,
+        """
+        torch/distributed/rendezvous.py * raised
+        TCPStore * raised
+        in init_process_group * raised
+        """,
+        message="The ranks could not form a group.",
+        hint="Check that the rendezvous port is free, and that every rank can reach MASTER_ADDR.",
+        source="torch",
+        priority=Priority.GENERAL,
+    ),
+    Signature(
+        Kind.PERMISSION_DENIED,
+        """
+        os.getlogin * raised OSError
+        getpass.py * in getuser * raised
+        """,
+        message="The process runs with no user name.",
+        hint="Set USER, or add the user to the image's /etc/passwd. `os.getlogin` also needs a terminal: use "
+        "`getpass.getuser`.",
+        source="CPython",
+        priority=Priority.GENERAL,
+    ),
+    Signature(
         Kind.VERSION_MISMATCH,
         """
         configuration_auto.py * raised KeyError
@@ -31,20 +55,6 @@ ROWS = (
         "`load_state_dict`. Otherwise use the key that holds the weights, or check that this is the right "
         "file.",
         source="torch",
-        priority=Priority.GENERAL,
-    ),
-    Signature(
-        Kind.WEIGHTS_MISMATCH,
-        """
-        in load_weights * raised KeyError
-        in load_weights * raised AssertionError
-        loaded_weight.shape * raised AssertionError
-        in weight_loader * raised AssertionError
-        """,
-        message="The checkpoint's tensors are not those that the server's model has.",
-        hint="Upgrade {package}, if the model or its quantisation is newer than it. Otherwise check that "
-        "config.json belongs to these weights, and that adapters are merged.",
-        source="vLLM",
         priority=Priority.GENERAL,
     ),
     Signature(

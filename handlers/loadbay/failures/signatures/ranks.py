@@ -12,9 +12,8 @@ ROWS = (
         Cuda failure 217
         """,
         message="The GPUs cannot reach each other's memory.",
-        hint="Set NCCL_P2P_DISABLE=1, and turn off the server's own all-reduce "
-        "(--disable-custom-all-reduce). `nvidia-smi topo -p2p r` shows the pairs that can.",
-        source="CUDA, NCCL, vLLM",
+        hint="Set NCCL_P2P_DISABLE=1. `nvidia-smi topo -p2p r` shows the pairs that can.",
+        source="CUDA, NCCL",
     ),
     Signature(
         Kind.PARALLELISM,
@@ -45,7 +44,7 @@ ROWS = (
         """,
         message="The ranks' group was formed twice in one process.",
         hint="Form it only once, or destroy it first. Give each engine its own process.",
-        source="torch, vLLM",
+        source="torch, Megatron",
     ),
     Signature(
         Kind.PARALLELISM,
@@ -65,7 +64,6 @@ ROWS = (
         divisible by * tp_size
         divisible by * world size
         divisible by * parallel size
-        divisible by * num_shards
         divisible by the number of GPUs
         world size of * but the current world size
         Loading a checkpoint for MP
@@ -85,7 +83,7 @@ ROWS = (
         message="The model or its checkpoint cannot be split over this number of ranks.",
         hint="Set the number of ranks (nproc-per-node, or the tensor-parallel size) to a divisor of the "
         "attention heads, and to the count that a split checkpoint was saved for.",
-        source="DeepSpeed, Megatron, vLLM",
+        source="DeepSpeed, Megatron",
     ),
     Signature(
         Kind.PARALLELISM,

@@ -12,19 +12,16 @@ ROWS = (
         out of shared memory
         failed to extend /dev/shm
         posix_fallocate failed * No space left
-        Unable to initialize shared memory key
-        Failed to increase the shared memory pool size
         unable to allocate shared memory
         No space left on device * /dev/shm
         /dev/shm * No space left on device
-        Insufficient space in /dev/shm
-        exceeds /dev/shm size
         killed by signal: Bus error
         """,
         message="Shared memory is full.",
         hint="Enlarge /dev/shm, which has 64 MB in a container: `--shm-size=1g` or `--ipc=host` in Docker, "
         "or an emptyDir with `medium: Memory` in Kubernetes.",
-        source="torch, NCCL, Triton, vLLM, Ray",
+        source="torch, NCCL",
+        retryable=True,
     ),
     Signature(
         Kind.DEVICE_MEMORY,
@@ -90,7 +87,6 @@ ROWS = (
         Memory malloc failed
         failed to map segment from shared object
         OpenBLAS * Memory allocation
-        model requires more system memory
         Ray * node running low on memory
         java.lang.OutOfMemoryError
         insufficient memory for the Java Runtime
@@ -210,10 +206,65 @@ ROWS = (
         Not enough disk space
         PytorchStreamWriter failed writing file
         Errno 28
+        Errno 122
+        os error 28
+        os error 122
         """,
         message="The disk is full.",
         hint="Free some space, or move TMPDIR and HF_HOME to a larger disk.",
         source="errno, torch",
+        retryable=True,
+    ),
+    Signature(
+        Kind.PERMISSION_DENIED,
+        """
+        getpwuid(): uid not found
+        No username set in the environment
+        KeyError: 'USER'
+        KeyError: 'LOGNAME'
+        """,
+        message="The process runs under a user id that has no name.",
+        hint="Set USER to any name and HOME to a writable folder, or add the user to /etc/passwd.",
+        source="CPython's pwd and getpass, which torch uses to name its caches",
+    ),
+    Signature(
+        Kind.PERMISSION_DENIED,
+        """
+        cannot cache function * no locator available
+        """,
+        message="Numba has no folder where it may write its cache.",
+        hint="Point NUMBA_CACHE_DIR, or HOME, at a writable folder.",
+        source="Numba",
+    ),
+    Signature(
+        Kind.PERMISSION_DENIED,
+        """
+        Could not determine home directory
+        Can't determine home directory
+        KeyError: 'HOME'
+        Permission denied: '/.cache
+        Permission denied: '/.config
+        Permission denied: '/.local
+        Permission denied: '/.triton
+        Permission denied: '/nonexistent
+        Read-only file system: '/home
+        Read-only file system: '/root
+        Read-only file system: '/.cache
+        """,
+        message="The process has no home folder that it may write.",
+        hint="Libraries keep their caches there. Point HOME at a writable folder, such as an emptyDir, or "
+        "give the user access to {file}.",
+        source="CPython, errno",
+    ),
+    Signature(
+        Kind.PERMISSION_DENIED,
+        """
+        No usable temporary directory found
+        """,
+        message="The process has no temp folder that it may write.",
+        hint="Mount a writable folder at /tmp, or point TMPDIR at one. A full disk does this too.",
+        source="CPython",
+        retryable=True,
     ),
     Signature(
         Kind.PERMISSION_DENIED,
@@ -256,5 +307,6 @@ ROWS = (
         "`--ipc=host` in Docker, or an emptyDir with `medium: Memory` in Kubernetes.",
         source="NCCL",
         priority=Priority.SYMPTOM,
+        retryable=True,
     ),
 )

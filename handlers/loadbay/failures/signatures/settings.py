@@ -21,7 +21,7 @@ ROWS = (
         contains custom code which must be executed
         """,
         message="The model comes with its own code, which is not allowed to run.",
-        hint="If you have read and trust it, set `trust_remote_code` (--trust-remote-code). A newer "
+        hint="If you have read and trust it, set `trust_remote_code`. A newer "
         "transformers may have the model built in.",
         source="transformers",
     ),
@@ -29,13 +29,12 @@ ROWS = (
         Kind.CONFIG_INVALID,
         """
         Unrecognized model in
-        Could not determine model type for
         Unrecognized model identifier in
         """,
         message="The folder has no config.json with a `model_type`.",
         hint="Point at the folder that holds the model's own config.json, and not its parent or an adapter, "
         "or add `model_type` to it. A recent model may need a newer transformers.",
-        source="transformers, TGI",
+        source="transformers",
     ),
     Signature(
         Kind.CONFIG_INVALID,

@@ -363,6 +363,7 @@ ROWS = (
         Can't get attribute '_rebuild
         Unsupported model IR version
         Unknown model file format version
+        enforce fail at inline_container * file not found * version
         """,
         message="The file was written by a newer release than the one installed.",
         hint="Upgrade torch, or onnxruntime for ONNX, to the release that wrote it, or export the model "
@@ -423,7 +424,6 @@ ROWS = (
         from_pretrained() got an unexpected keyword argument
         download() got an unexpected keyword argument
         load() got an unexpected keyword argument
-        hf_bucket_url() got an unexpected keyword argument
         """,
         message="A constructor or loader was given {name}, which this release does not take.",
         hint="Most often a newer release wrote the config or the calling code: upgrade {package}. If {name} "
