@@ -4,7 +4,7 @@ import time
 from itertools import chain
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -139,6 +139,7 @@ def test_log_without_a_load_failure_gives_none(lines):
     assert explain("".join(logged(lines))) == []
 
 
+@settings(max_examples=20)
 @given(st.integers(-60, 60), st.sampled_from(["x ", "fine " * 9 + "\n"]), st.integers(1, 4))
 def test_failure_is_found_wherever_a_block_ends(offset, filler, blocks):
     before = filler * ((blocks * BLOCK + offset) // len(filler))

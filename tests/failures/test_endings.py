@@ -103,9 +103,9 @@ def test_traceback_that_is_cut_before_its_error_says_so():
     assert (failure.kind, "cut off" in failure.message, "app.py" in failure.cause) == ("unknown", True, True)
 
 
-@pytest.mark.parametrize("offset", [-80, -20, 0, 20])
+@pytest.mark.parametrize("offset", [-120, -40, 40])
 def test_end_of_a_long_log_is_read(offset):
-    assert kinds("fine\n" * ((4 * BLOCK + offset) // 5), ERROR, *["bye"] * 20) == ["unknown"]
+    assert kinds("\n".rjust(40, ".") * ((4 * BLOCK + offset) // 40), ERROR, *["bye"] * 20) == ["unknown"]
 
 
 def test_unknown_last_error_is_not_hidden_by_an_earlier_known_one():
@@ -218,3 +218,13 @@ def test_error_with_no_signature_is_named_by_a_general_rule(lines, kind):
 
 def test_worker_does_not_act_on_a_guess():
     assert diagnose(ValueError("precision must be one of 16, 32"))[0].kind == "unknown"
+
+
+def test_line_before_a_cut_traceback_speaks_for_it():
+    [failure] = explain("Error while loading: the file a.pt does not exist", *traceback()[:-1])
+    assert failure.kind == "artifact_missing"
+
+
+def test_message_without_its_exception_is_shown_unless_it_is_advice():
+    assert kinds("the gauge doesn't have a scale") == ["unknown"]
+    assert kinds("The mask cannot be inferred, so you may observe unexpected behavior.") == []

@@ -49,13 +49,8 @@ class Ending:
                     yield one
                 else:
                     printed.append(one)
-        if named := [one for one in printed if one.failure.kind is not Kind.UNKNOWN]:
-            yield named[0]
-        elif printed:
-            # Any of them may be the one that says why.
-            causes = list(dict.fromkeys(str(one.failure.cause) for one in printed))
-            cause = " | ".join(causes if len(causes) <= 4 else [*causes[:2], *causes[-2:]])
-            yield replace(printed[0], failure=replace(printed[0].failure, cause=cause))
+        if printed:
+            yield _merged(printed)
 
     def _led_to_death(self, one: Occurrence) -> bool:
         if one.evidence is not Evidence.RAISED:
@@ -64,3 +59,12 @@ class Ending:
             death.archive == one.archive and abs(death.line - one.line) <= _NEAR_A_DEATH
             for death in self._deaths
         )
+
+
+def _merged(printed: list[Occurrence]) -> Occurrence:
+    """The first that has a kind, quoting the others too, since any of them may say why."""
+    named = (one for one in printed if one.failure.kind not in (Kind.UNKNOWN, Kind.CRASHED))
+    first = next(named, printed[0])
+    causes = list(dict.fromkeys(str(one.failure.cause) for one in (first, *printed)))
+    cause = " | ".join(causes if len(causes) <= 4 else [*causes[:2], *causes[-2:]])
+    return replace(first, failure=replace(first.failure, cause=cause))

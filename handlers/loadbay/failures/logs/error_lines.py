@@ -20,8 +20,10 @@ _DOUBTFUL = re.compile(
     r"|not (?:be )?(?:found|exist|supported|installed|match|permitted)|has no attribute"
     r"|must be|denied|refused"
     r"|timed out|[Oo]ut of memory|[Nn]ot enough|cannot|can't|could not|couldn't|unable to|[Nn]o such|failed"
-    r"|Too many|\w+(?:Error|Exception)(?=: |\())\b(?![_=]| keys)"
+    r"|is required|incompatible|bad \w+|wrong|[Nn]o .{1,80} (?:exists|found)|[Ee]xpected .{1,80} (?:but|got)"
+    r"|not an?|does(?: not|n't)|Too many|\w+(?:Error|Exception)(?=: |\())\b(?![_=]| keys)"
 )
+_ADVICE = re.compile(r"(?i)\b(?:you may|might|consider|recommend\w*|deprecated|will)\b")  # a warning's words
 _SURVIVED = re.compile(
     r"^.{0,80}\b(?:INFO|DEBUG|TRACE)\b|^I\d{4} |: I |\b0 (?:failed|errors)"
     r"|(?i:\b(?:instead|continuing|retrying|will (?:use|retry|be)|fall ?back|defaulting|disabled|optional)\b"
@@ -34,7 +36,7 @@ def error_reach(line: str) -> int:
     start = line[:600]
     if _SURE.search(start):
         reach = _SURE_REACH
-    elif _DOUBTFUL.search(start):
+    elif _DOUBTFUL.search(start) and not _ADVICE.search(start):
         reach = _DOUBTFUL_REACH
     else:
         return 0

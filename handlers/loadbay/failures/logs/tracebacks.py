@@ -43,6 +43,7 @@ class TracebackReader:
         self._output: deque[str] = deque(maxlen=10)  # may explain a symptom that follows
         self._output_expires = 0
         self._printed: LoggedError | None = None  # a line that reads as an error, until the next is seen
+        self._announcement: LoggedError | None = None  # such a line before a traceback, in case that is cut
         self._frames: LoggedError | None = None  # of a traceback whose start is cut off
         self._own_line = -1  # loadbay's last, whose traceback is of something that it survives
         self._warning_ends = 0  # a warning that ends in a colon has its text on the next line
@@ -58,7 +59,8 @@ class TracebackReader:
 
     def read(self, text: str, number: int, *, is_routine: bool) -> Iterator[Occurrence]:
         self.last_line = number
-        yield from self._end_printed(text)
+        if _HEADER not in text:
+            yield from self._end_printed(text)
         if number > self._output_expires:
             self._output.clear()
         if own := _LOADBAY.search(text):
@@ -92,17 +94,20 @@ class TracebackReader:
         yield from self._end_printed("")
         if self._error and self._margin is not None and not self._error.messages:
             self._error.cut_short(self.last_line, _CUT_REACH)
+            if self._announcement and not self._preamble:
+                self._preamble = self._announcement
+                self._preamble.reach = _CUT_REACH
         if self._error and not self._error.is_outside_load:
             for error in filter(None, [self._preamble, self._error]):
                 if occurrence := error.occurrence(self._source, "\n".join(self._output)):
                     yield occurrence
-        self._error = self._preamble = self._margin = None
+        self._error = self._preamble = self._announcement = self._margin = None
         self._expects_traceback = False
 
     def _end_printed(self, following: str) -> Iterator[Occurrence]:
-        """A line before a traceback only announces it. One that ends in a colon goes on in the next."""
+        """A line that ends in a colon goes on in the next."""
         printed, self._printed = self._printed, None
-        if printed and _HEADER not in following:
+        if printed:
             if printed.messages[0].lines[0].endswith(":"):
                 printed.messages[0].lines.append(following.strip())
             if occurrence := printed.occurrence(self._source, ""):
@@ -118,6 +123,7 @@ class TracebackReader:
 
     def _start_traceback(self, header: str) -> Iterator[Occurrence]:
         prefix = header[: header.index(_HEADER)]
+        printed, self._printed = self._printed, None
         if not self._expects_traceback:
             last = self._message()
             if last and last.evidence is Evidence.PRINTED and len(last.lines) == 1:
@@ -125,6 +131,7 @@ class TracebackReader:
             else:
                 yield from self.close()
             self._error = LoggedError(self.last_line, activities={"warning"} if is_warning(prefix) else set())
+            self._announcement = printed
             if self._own_line == self.last_line - 1:
                 self._error.activities.add("server")
         self._margin, self._expects_traceback = len(prefix) if header.endswith("):") else 0, False

@@ -78,6 +78,7 @@ BY_WORDING = (
         Kind.DEPENDENCY_MISSING,
         r"""
         (not|n.t) (been )?installed|please install|\b(pip3?|conda|apt|apt-get) install\b|need to install
+        No matching distribution|satisfies the requirement|\bbackend is required
         (package|library|module|plugin|executable|compiler|ffmpeg)\b.{0,60}(not found|is required|missing)
         (not|n.t|unable to|failed to) (import|(find|load) (the )?(\w+ )?(package|library|module|plugin))
         (custom )?op(erator)?( type)?\b.{0,60}not (a )?registered|unresolved custom op
@@ -99,14 +100,14 @@ BY_WORDING = (
         rf"""
         \b(upgrade|downgrade|no longer|been (removed|renamed)|was removed|deprecated|too old)\b
         (newer|older|later|different|incompatible|wrong|invalid|unsupported|minimum|requires?)\b.{{0,40}}version
-        version.{{0,80}}(mismatch|not match|incompatible|not compatible|not supported|or (higher|later)|required)
+        version.{{0,80}}(mismatch|not match|(in|not )compatible|not supported|or (higher|later)|required)
         requires? \S+ ?[><=]=|(incompatible|not compatible) with (this|the (current|installed))
         unexpected keyword|unrecognized keyword|keyword argument.{{0,20}}not understood|invalid keyword
         takes .{{0,30}}arguments?\b|missing \d+ required \S+ argument
         multiple values for|incompatible \w+ arguments
         (module|type object) '[\w.]+' has no attribute
         (config|tokenizer(fast)?|model|processor|pipeline|encoder|classifier|regressor)' object has no attr
-        {_UNKNOWN}.{{0,20}}(architecture|model.type|opset|layer|op(erator|code)?\b|quantization|rope)
+        {_UNKNOWN}.{{0,20}}\b(architecture|model.type|opset|layer|op(erator|code)?\b|quantization|rope)
         (architectures?|model.type).{{0,100}}(not supported|unsupported|not recogni[sz]ed)
         could not (locate|deserialize) (class|function)|error when deserializing class
         """,
@@ -134,6 +135,7 @@ BY_WORDING = (
         (missing|unexpected) (required )?(key|{_TENSOR})\b|layer count|containing \d+ layers|number of tensors
         \b(weight|tensor|key|variable|parameter) \W?\w+([./]\w+)+\W? .{{0,20}}{_ABSENT}
         no (module or )?parameter named
+        (tensor|variable|key)\b.{{0,80}}(missing from|not found in) (the )?(checkpoint|state.dict)
         KeyError: .[\w.]+\.(weight|bias)|expected \d+ (variables|weights)
         """,
         "the file's tensors do not match the model",
@@ -162,7 +164,7 @@ BY_WORDING = (
         Kind.DEVICE_UNAVAILABLE,
         rf"""
         {_DEVICE}.{{0,60}}(not available|unavailable|not (found|detected|enabled)|is required|not supported)
-        (\bno|requires?( an?)?|needs?( an?)?|invalid|without|not compiled with|not find (any|an?))\W{{1,3}}{_DEVICE}
+        (\bno|(require|need)s?( an?)?|invalid|without|not compiled with|not find (any|an?))\W{{1,3}}{_DEVICE}
         (device|backend).{{0,60}}(not support|not available)
         (failed|unable) to initiali[sz]e.{{0,20}}{_DEVICE}
         """,
@@ -176,6 +178,7 @@ BY_WORDING = (
         (format|file.type).{{0,30}}(not supported|unsupported|not recogni[sz]ed|unknown)
         (is not|isn.t|not appear to be) an? (valid )?[\w .-]{{0,30}}(model|checkpoint|archive|file)\b
         UnicodeDecodeError: 'utf-8'.{{0,40}}position (0|64)\b|no model (config )?found in (the )?(config|file)
+        {_UNKNOWN}.{{0,40}} in (the )?(model )?file|(file|checkpoint) (doesn.t|does not) (contain|have)
         'dict' object (has no attribute '(to|predict|half|float)'|is not callable)
         """,
         "the file is of another format than this loader reads",
@@ -185,7 +188,7 @@ BY_WORDING = (
         Kind.ARTIFACT_MISSING,
         rf"""
         {_FILE}\b.{{0,200}}{_ABSENT}|{_NOT_FOUND}.{{0,80}}{_FILE}\b
-        \bno .{{0,30}}{_FILE} (\w+ )?(found|exists?)
+        \bno (.{{0,30}} )?{_FILE}\b.{{0,60}}\b(found|exists?)
         (not found|not exist)\W+\S*[/\\]|[/\\]\S+ {_ABSENT}|no such file|invalid (\w+ )?path|NotFoundError\b
         """,
         "a file or folder is absent",
@@ -198,10 +201,20 @@ BY_WORDING = (
         (must|should|has to) be (one of|set|specified|provided|in\b|either|a\b|an\b|[<>])
         (must|need to) (specify|provide|set)
         ({_UNKNOWN}|invalid).{{0,30}}(value|option|argument|setting|config|task|dtype|name|parameter|device)
+        (should|must) be (greater|less|positive|between|at (least|most))|(make sure to|please) (pass|set|use)
+        {_UNKNOWN} .{{0,20}}(function|method|type|mode|key|field|variant)
         environment variable|at the same time|mutually exclusive|is (greater|larger|smaller) than .{{0,40}}max
         """,
         "a setting is not valid",
         "Correct {setting}. If it worked before, the installed release may not know it.",
+    ),
+    _guess(
+        Kind.CRASHED,
+        r"""
+        (^|\d )Aborted\b|Abort trap|Floating point exception|Assertion `.{0,300}' failed
+        """,
+        "native code ended the process",
+        "Load the model alone under `python -X faulthandler`, and check its extensions' builds.",
     ),
 )
 
