@@ -63,6 +63,7 @@ FORMS = {
         "The above exception was the direct cause of the following exception:",
         *traceback("RuntimeError: It stopped"),
     ],
+    "Java": ["java.lang.IllegalStateException: It stopped", "\tat a.B.c(B.java:1)", f"Caused by: {ERROR}"],
     "then a death": [*behind(WORKER, [ERROR]), f"{FRONTEND}Worker died.", *["idle"] * 2000],
 }
 

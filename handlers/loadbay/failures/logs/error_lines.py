@@ -21,7 +21,7 @@ _DOUBTFUL = re.compile(
     r"|must be|denied|refused"
     r"|timed out|[Oo]ut of memory|[Nn]ot enough|cannot|can't|could not|couldn't|unable to|[Nn]o such|failed"
     r"|is required|incompatible|bad \w+|wrong|[Nn]o .{1,80} (?:exists|found)|[Ee]xpected .{1,80} (?:but|got)"
-    r"|not an?|does(?: not|n't)|Too many|\w+(?:Error|Exception)(?=: |\())\b(?![_=]| keys)"
+    r"|not an?|does(?: not|n't)|[Pp]roblem|Too many|\w+(?:Error|Exception)(?=: |\())\b(?![_=]| keys)"
 )
 _ADVICE = re.compile(r"(?i)\b(?:you may|might|consider|recommend\w*|deprecated|will)\b")  # a warning's words
 _SURVIVED = re.compile(

@@ -81,6 +81,10 @@ class LoggedError:
         message.frame = " ".join(self.frame)
         self.messages[_MAX_CHAIN_LENGTH - 1 :] = [message]
 
+    def add_cause(self, message: Message) -> None:
+        if len(self.messages) < _MAX_CHAIN_LENGTH:
+            self.messages.insert(0, message)
+
     def cut_short(self, line: int, reach: int) -> None:
         """End a traceback that the log does not finish."""
         place = " ".join(" ".join(self.frame).split()) or "Traceback (most recent call last)"

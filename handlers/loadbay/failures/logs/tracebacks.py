@@ -160,6 +160,7 @@ class TracebackReader:
 
     def _read_message(self, text: str, *, is_routine: bool) -> Iterator[Occurrence]:
         name, reach = self._exception_in(text, is_routine=is_routine)
+        is_cause = text.startswith("Caused by: ")  # Java prints a chain from its last exception
         text = text[name.start(1) :] if name else text
         match, last = best_match(text), self._message()
         is_known = match is not None and match.priority is not Priority.GENERAL
@@ -168,6 +169,8 @@ class TracebackReader:
             self._note_printed(text)
         if name and self._error and last and "TorchScript interpreter" in last.lines[0]:
             self._error.add(Message([text], match, Evidence.RAISED))  # the error that the interpreter met
+        elif name and self._error and last and is_cause and not match:
+            self._error.add_cause(Message([text], None, Evidence.RAISED))
         elif last and not last.is_full and not name and not _is_new_error(last.match, match):
             last.lines.append(text)
         elif name or is_known:

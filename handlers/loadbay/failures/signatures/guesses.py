@@ -62,6 +62,7 @@ BY_WORDING = (
         Kind.PERMISSION_DENIED,
         r"""
         not (writ|read)e?able|(no|insufficient) (write |read )?permission|read-only
+        to a writable
         """,
         "a path may not be read or written",
         "Give the server's user access to {path}, or point the caches at a writable folder.",
@@ -106,7 +107,7 @@ BY_WORDING = (
         takes .{{0,30}}arguments?\b|missing \d+ required \S+ argument
         multiple values for|incompatible \w+ arguments
         (module|type object) '[\w.]+' has no attribute
-        (config|tokenizer(fast)?|model|processor|pipeline|encoder|classifier|regressor)' object has no attr
+        '(?!NoneType)(?-i:[A-Z])\w*' object has no attribute
         {_UNKNOWN}.{{0,20}}\b(architecture|model.type|opset|layer|op(erator|code)?\b|quantization|rope)
         (architectures?|model.type).{{0,100}}(not supported|unsupported|not recogni[sz]ed)
         could not (locate|deserialize) (class|function)|error when deserializing class
@@ -203,6 +204,7 @@ BY_WORDING = (
         ({_UNKNOWN}|invalid).{{0,30}}(value|option|argument|setting|config|task|dtype|name|parameter|device)
         (should|must) be (greater|less|positive|between|at (least|most))|(make sure to|please) (pass|set|use)
         {_UNKNOWN} .{{0,20}}(function|method|type|mode|key|field|variant)
+        \bin (the )?(\w+ )?config(uration)?\b
         environment variable|at the same time|mutually exclusive|is (greater|larger|smaller) than .{{0,40}}max
         """,
         "a setting is not valid",
