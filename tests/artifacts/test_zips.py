@@ -49,7 +49,8 @@ def test_what_is_no_zip_has_no_damaged_record(tmp_path):
 
 def test_directory_over_the_limit_is_not_parsed(tmp_path, monkeypatch):
     monkeypatch.setattr(zips, "MAX_ENTRIES", 1)
-    assert damaged_record(write_zip(tmp_path / "model.pt")) == DIRECTORY
+    damage(path := write_zip(tmp_path / "model.pt"), "first")
+    assert damaged_record(path) is None
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 from loadbay.preflight.models import check_model
-from tests.archives import entry_of, eventually
+from tests.archives import failure_of
 from tests.backends.scripted import layers, saved, spec_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -42,9 +42,9 @@ def exported(module, path):
         (Attention(), "dropout"),
     ],
 )
-def test_a_layer_saved_without_eval_gets_a_warning(tmp_path, save, layer, name):
+def test_a_layer_saved_without_eval_is_refused(tmp_path, save, layer, name):
     [failure] = check_model(spec_of(save(layer.train(), tmp_path / "a.pt")))
-    assert (failure.severity, name in failure.message, "eval()" in failure.hint) == ("warning", True, True)
+    assert (failure.severity, name in failure.message, "eval()" in failure.hint) == ("error", True, True)
     assert not list(check_model(spec_of(save(layer.eval(), tmp_path / "b.pt"))))
 
 
@@ -58,29 +58,28 @@ def test_a_layer_saved_without_eval_gets_a_warning(tmp_path, save, layer, name):
         nn.GRU(4, 4),
     ],
 )
-def test_a_layer_that_is_the_same_in_both_modes_gets_none(tmp_path, save, layer):
+def test_a_layer_that_is_the_same_in_both_modes_passes(tmp_path, save, layer):
     assert not list(check_model(spec_of(save(layer, tmp_path / "a.pt"))))
 
 
-def test_a_scripted_module_gets_one_only_if_it_ignores_its_mode(tmp_path):
+def test_a_scripted_module_is_refused_only_if_it_ignores_its_mode(tmp_path):
     assert not list(check_model(spec_of(saved(nn.Sequential(layers(), Attention()), tmp_path / "a.pt"))))
     [failure] = check_model(spec_of(saved(AlwaysDrops().eval(), tmp_path / "b.pt")))
     assert "training=self.training" in failure.hint
 
 
-def test_the_warning_follows_the_file_that_is_served(archive, tmp_path):
-    def content(module):
-        return traced(module, tmp_path / "a.pt", ROWS[0]).read_bytes()
-
-    archive.write("a.pt", content(layers()))
-    archive.config("models: {a: {path: a.pt}}")
+def test_a_trace_in_training_mode_is_served_only_with_the_key(archive):
+    traced(layers(), archive.folder / "a.pt", ROWS[0])
+    archive.classes("class Own(Model):\n    def load(self): return torch.jit.load(self.path)")
+    archive.config(
+        "models: {a: {path: a.pt}, own: {path: a.pt, class: 'mine:Own'}, on1: {path: a.pt, training: true}}"
+    )
     client = archive.client()
-    [warning] = entry_of(client, "a")["failures"]
-    assert "batch norm, dropout fixed in training mode" in warning["message"]
-    archive.replace("a.pt", content(layers().eval()))
-    eventually(lambda: not entry_of(client, "a")["failures"])
-    archive.replace("a.pt", content(layers()))
-    assert eventually(lambda: entry_of(client, "a")["failures"]) == [warning]
+    for name in ("a", "own"):
+        assert (
+            "batch norm, dropout fixed in training mode" in failure_of(client.post(name, json=[1]))["message"]
+        )
+    assert client.post("on1", json=ROWS[0].tolist()).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_the_warning_follows_the_file_that_is_served(archive, tmp_path):
         ("y = BatchNormalization(x, one, one, one, one)", True, []),
     ],
 )
-def test_an_onnx_graph_in_training_mode_gets_a_warning(tmp_path, nodes, mode, names):
+def test_an_onnx_graph_in_training_mode_is_refused(tmp_path, nodes, mode, names):
     from tests.onnx_graphs import graph, save
 
     weights = {"half": torch.tensor(0.5), "one": torch.ones(2), "mode": mode}

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 import loadbay
 from loadbay.cli import app
+from loadbay.cli.staging import source_files
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +75,13 @@ def test_config_under_another_name_is_not_packed_as_a_plain_file(archive):
     (archive.folder / "model-config.yaml").rename("model-config.yml")
     result = run()
     assert (result.exit_code, "Rename it" in result.output) == (1, True)
+
+
+def test_torchserves_keys_are_left_out(archive):
+    before = set(source_files(archive.folder))
+    archive.write("config.properties", "private_key_file=tls/key.pem\ncertificate_file=tls/cert.pem")
+    archive.write("conf/java.properties", "keystore=store.p12\nkeystore_pass=secret")
+    for name in ("key_file.json", "sub/key_file.json", "tls/key.pem", "tls/cert.pem", "conf/store.p12"):
+        archive.write(name, "x")
+    added = set(source_files(archive.folder)) - before
+    assert sorted(map(str, added)) == ["config.properties", "tls/cert.pem"]

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from loadbay.config import read_config
-from loadbay.crash.fingerprint import fingerprint
+from loadbay.crash.marks import mark_of
 from loadbay.failures import Failure
 from loadbay.lifecycle import retries
 from tests.archives import Archive, entry_of, eventually, failure_of
@@ -101,18 +101,18 @@ def test_native_output_of_a_load_names_its_failure_and_still_reaches_the_log(arc
     assert "TDRV:dmem_alloc" in capfd.readouterr().err
 
 
-def test_fingerprint_follows_content_and_not_place_or_time(archive, tmp_path):
+def test_a_marks_name_follows_content_and_not_place_or_time(archive, tmp_path):
     def of(folder, weights=b"1" * 5_000_000, source="A = 1", entry="{path: a.pt, class: 'mine:A'}"):
         one = Archive(tmp_path / folder)
         one.write("a.pt", weights)
         one.write("mine.py", source)
-        return fingerprint(spec_of(one, entry))
+        return mark_of(spec_of(one, entry))
 
     first = of("here")
     time.sleep(0.01)
     assert of("there") == first
     changed = [
-        of("a", weights=b"1" * 4_999_999 + b"2"),
+        of("a", weights=b"1" * 1_234_567 + b"2" + b"1" * 3_765_432),
         of("b", source="A = 2"),
         of("c", entry="{path: a.pt}"),
     ]

@@ -83,7 +83,7 @@ def test_replacement_of_another_shape_is_refused_at_its_warm_up(archive):
 
 
 def test_old_version_answers_while_the_new_one_loads(archive):
-    client = serve(archive, a="path: a.pt, class: 'mine:Slow'")
+    client = serve(archive, a="path: a.pt, class: 'mine:Slow', isolate: false")
     import mine
 
     archive.replace("a.pt", 3)
@@ -121,7 +121,7 @@ def test_folder_is_replaced_when_its_link_moves(archive):
 
 def test_class_that_writes_into_its_folder_is_not_reloaded_for_ever(archive):
     loads = archive.write("own/factor.txt", "2").with_name("loads.txt")
-    client = serve(archive, "f: {class: 'mine:Caching', path: own}")
+    client = serve(archive, "f: {class: 'mine:Caching', path: own, isolate: false}")
     archive.write("own/factor.txt", "3")
     eventually(lambda: factor(client, "f") == 3)
     for new in (4, 5):  # By now the watcher has gone round several times.

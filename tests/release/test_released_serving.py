@@ -6,6 +6,9 @@ import pytest
 import requests
 
 import loadbay
+from loadbay.config import read_config
+from loadbay.crash.marks import Marks, mark_of
+from loadbay.failures import Failure, Kind
 from tests.archives import WARMUP, Archive, eventually, failure_of
 from tests.prometheus import PROMETHEUS, scrape
 from tests.release import fields, stored
@@ -56,8 +59,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("server")
-    keys = {"path": "'double.pt'", "required": "False"}
-    stored.write_crash_mark(home / "state", "marked", keys, [folder / "double.pt"])
+    marked = read_config(folder, "model-config.yaml", lambda _: {}).specs["marked"]
+    Marks(home / "state").blame(mark_of(marked), Failure(Kind.CRASHED, "It killed a worker.", stage="load"))
     packed = stored.write_archive(folder, tmp_path_factory.mktemp("store") / "zoo.mar")
     env = {"LOADBAY_STATE_DIR": str(home / "state")}
     with serve_archive(packed, home, properties=PROMETHEUS, env=env) as server:
@@ -144,7 +147,7 @@ def test_the_error_of_a_model_that_is_loading(archive):
 def test_a_mark_in_the_state_dir_of_the_environment(server):
     failure = failure_of(server.post("marked", json=ROW))
     assert failure.keys() >= fields.FAILURE
-    assert (failure["kind"], failure["message"]) == ("crashed", stored.CRASH["message"])
+    assert (failure["kind"], failure["message"]) == ("crashed", "It killed a worker.")
 
 
 def test_the_report_wherever_it_is_given(server):

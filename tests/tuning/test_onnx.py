@@ -1,4 +1,4 @@
-"""ONNX Runtime as a candidate. Each export starts a Python, so one test checks several things."""
+"""ONNX Runtime as a candidate. Each export takes seconds, so one test checks several things."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import nn
 from loadbay import check
 from loadbay.backends.onnx.runtime import can_export
 from loadbay.model import BadRequest
-from loadbay.tuning import onnx_export, search, tuner
+from loadbay.tuning import search, tuner
 from loadbay.tuning.onnx_module import Graph, OnnxModule
 from tests.archives import eventually
 
@@ -24,21 +24,6 @@ def tuned_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("LOADBAY_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(search, "speedup", lambda module, *_: 2.0 if type(module) is OnnxModule else 1.1)
     return tmp_path / "cache" / "tuned"
-
-
-@pytest.fixture
-def export_here(monkeypatch):
-    """Spares a test the start of a process."""
-
-    def run(command, input, **_):
-        try:
-            with torch.inference_mode(False):
-                onnx_export._write(*onnx_export.pickle.loads(input))
-        except ValueError as error:
-            return onnx_export.subprocess.CompletedProcess(command, 1, stderr=str(error).encode())
-        return onnx_export.subprocess.CompletedProcess(command, 0)
-
-    monkeypatch.setattr(onnx_export.subprocess, "run", run)
 
 
 @pytest.fixture
@@ -83,7 +68,7 @@ def test_torchscript_is_served_by_onnx_runtime_and_cached(archive, graph_calls, 
         monkeypatch.setattr(tuner, "search", None)
 
 
-def test_a_program_keeps_its_containers_and_its_guards(archive, graph_calls, export_here):
+def test_a_program_keeps_its_containers_and_its_guards(archive, graph_calls):
     sizes = [{0: torch.export.Dim("rows", max=4)}]
     program = torch.export.export(Lookup(), (torch.ones(2, 2).long(),), dynamic_shapes=sizes)
     torch.export.save(program, archive.folder / "net.pt2")
@@ -103,10 +88,22 @@ class RefusesLargeValues(nn.Module):
         return x * 2
 
 
-def test_a_model_that_branches_on_values_is_not_exported(archive, export_here, monkeypatch):
+def test_a_model_that_branches_on_values_is_not_exported(archive, monkeypatch):
     monkeypatch.setattr(search, "_recipes", lambda *_: [])
     torch.jit.script(RefusesLargeValues()).save(str(archive.folder / "net.pt"))
     assert "depends on its input's values" in start(archive, dtype="float32")[1]["tuning"]["reason"]
+
+
+class Weeks(nn.Module):
+    def forward(self, x):
+        return (30 - x) // 7
+
+
+def test_a_model_whose_maths_the_exporter_changes_is_not_exported(archive):
+    torch.jit.script(Weeks()).save(str(archive.folder / "net.pt"))
+    client, entry = start(archive)
+    assert entry["tuning"]["steps"] != ["onnxruntime"]
+    assert client.post("net", json=[[31, 2]]).json() == [[-1, 4]]
 
 
 def test_a_shape_on_which_the_graph_is_wrong_stays_with_the_original():
@@ -122,7 +119,7 @@ def test_a_shape_on_which_the_graph_is_wrong_stays_with_the_original():
             module(torch.ones(4))
 
 
-def test_installing_the_extra_or_a_damaged_graph_starts_a_search(archive, export_here, tuned_dir):
+def test_installing_the_extra_or_a_damaged_graph_starts_a_search(archive, tuned_dir):
     torch.jit.script(Sum()).save(str(archive.folder / "net.pt"))
     with pytest.MonkeyPatch.context() as without:
         without.setattr(search, "can_export", lambda: False)

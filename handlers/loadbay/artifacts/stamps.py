@@ -1,6 +1,5 @@
 """Tells when a file has changed, and remembers what was read from it until then."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -56,12 +55,3 @@ def until_changed(read: Callable[[Path], Fact]) -> Callable[[Path], Fact]:
         return remembered(path, now)
 
     return reader
-
-
-@until_changed
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

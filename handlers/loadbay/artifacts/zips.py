@@ -12,6 +12,7 @@ MAX_ENTRIES = 100_000
 MAX_DIRECTORY_BYTES = 16 << 20
 
 DIRECTORY = "(central directory)"
+_ENCRYPTED = 0x1
 
 
 class OverLimit(Exception):
@@ -33,19 +34,23 @@ def damaged_record(path: Path) -> str | None:
     """The name of the first record that cannot be read or does not match its CRC.
 
     None for a sound zip, and for a file that is no zip, as one that is cut short no longer is. If the list of
-    records is itself damaged or over a limit, the answer is `DIRECTORY`. A file that cannot be opened raises.
+    records is itself damaged, the answer is `DIRECTORY`. One over a limit is left to whoever reads the file.
     """
     if not path.is_file():
         return None
     with path.open("rb") as file:
         try:
-            if not zipfile.is_zipfile(file):
+            if file.read(2) != b"PK" or not zipfile.is_zipfile(file):
                 return None
             archive = open_zip(file)
-        except (OverLimit, *ZIP_ERRORS):
+        except OverLimit:
+            return None
+        except ZIP_ERRORS:
             return DIRECTORY
         # torch can be told to write no CRCs, and then stores 0 in their place.
-        checked = (record for record in archive.infolist() if record.CRC)
+        checked = (
+            record for record in archive.infolist() if record.CRC and not record.flag_bits & _ENCRYPTED
+        )
         damaged = next((record for record in checked if not _matches_crc(archive, record)), None)
         return None if damaged is None else damaged.filename or DIRECTORY
 

@@ -104,6 +104,8 @@ class Backend(ABC):
     """Its models come with a tokenizer, and `check` covers it, so preflight leaves it alone."""
     applies_dtype: ClassVar[bool] = False
     """It honours or refuses `dtype` itself, and `optimize` too unless it is `tunable`."""
+    keeps_training_mode: ClassVar[bool] = False
+    """Its files say which layers are in training mode, and `load` honours `training`."""
     runs_remote_code: ClassVar[bool] = False
     """`load` honours `trust_remote_code`."""
     checks_headers_only: ClassVar[bool] = True

@@ -37,6 +37,7 @@ _CPU_FLAGS = {"AVX2": "avx2", "AVX512": "avx512f", "AVX512_VNNI": "avx512_vnni",
 
 
 class Export(Backend):
+    keeps_training_mode = True
     tunable = True
 
     def matches(self, spec: ModelSpec) -> bool:
@@ -165,8 +166,7 @@ def _mappable(index: ProgramIndex) -> bool:
 def _faults(spec: ModelSpec, index: ProgramIndex) -> Iterator[Failure]:
     if index.meta_tensors:
         yield saved_without_data(spec, index.meta_tensors, index.meta_tensors + len(index.tensors))
-    if index.training_layers:
-        yield saved_in_training_mode(spec, index.training_layers)
+    yield from saved_in_training_mode(spec, index.training_layers)
     # torch does not promise to run a program from a later release, whose operators may have changed.
     needed, release = max(index.torch_version or _FIRST_TORCH, _FIRST_TORCH), installed("torch")
     if release and minor_release(release) < needed:

@@ -24,8 +24,13 @@ def saved_without_data(spec: ModelSpec, meta_tensors: int, tensors: int) -> Fail
     return fault(spec, Kind.META_TENSOR, message, hint)
 
 
-def saved_in_training_mode(spec: ModelSpec, layers: list[str]) -> Failure:
-    """A warning, since some models sample on purpose."""
-    message = f"{spec.path} has {listed(layers)} fixed in training mode, so its answers vary or are wrong."
-    hint = "Call `eval()` on the model, and export it again. Give any `F.dropout` `training=self.training`."
-    return replace(fault(spec, Kind.ARTIFACT_FORMAT, message, hint), severity="warning")
+def saved_in_training_mode(spec: ModelSpec, layers: list[str]) -> Iterator[Failure]:
+    if layers and not spec.training:
+        message = (
+            f"{spec.path} has {listed(layers)} fixed in training mode, so its answers vary or are wrong."
+        )
+        hint = (
+            "Call `eval()` on the model, and export it again. Give any `F.dropout` `training=self.training`. "
+            "If it samples on purpose, set `training: true`."
+        )
+        yield fault(spec, Kind.ARTIFACT_FORMAT, message, hint, training=True)

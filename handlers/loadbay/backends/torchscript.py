@@ -55,6 +55,7 @@ class _Summary:
 
 
 class TorchScript(Backend):
+    keeps_training_mode = True
     tunable = True
 
     def matches(self, spec: ModelSpec) -> bool:
@@ -101,7 +102,7 @@ class TorchScript(Backend):
         # A class may call another method than `forward`.
         if set(summary.named_devices) - {"cpu"} and not spec.class_:
             refuse_absent_device(spec, module)
-        return module.eval()
+        return module if spec.training else module.eval()
 
 
 def _mapped(file: BinaryIO, index: Index, device: torch.device) -> Any:
@@ -167,8 +168,7 @@ def _summarise(index: Index) -> _Summary:
 def _faults(spec: ModelSpec, summary: _Summary) -> Iterator[Failure]:
     if summary.meta_tensors:
         yield saved_without_data(spec, summary.meta_tensors, summary.tensors)
-    if summary.training_layers:
-        yield saved_in_training_mode(spec, summary.training_layers)
+    yield from saved_in_training_mode(spec, summary.training_layers)
     if summary.version > _NEWEST_FORMAT:
         yield from _too_new(spec, summary.version)
     yield from unregistered(spec, summary.operators)

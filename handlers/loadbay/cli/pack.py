@@ -19,6 +19,7 @@ from loadbay.cli.requirements import requirements
 from loadbay.cli.staging import LEFT_OUT, link_files
 from loadbay.config import CONFIG_NAME, read_config
 from loadbay.failures import Failure, Kind, errors, listed, printable
+from loadbay.lifecycle.load_checks import damaged_files
 from loadbay.preflight import inspect
 from loadbay.preflight.layout import named_files
 from loadbay.preflight.offline import examine_staged
@@ -74,6 +75,10 @@ def _check(folder: Path, files: list[Path], configured: list[str], vendor: bool)
         findings = inspect(staged, digest=True)
         needed, faults = requirements(findings.config) if vendor else (None, [])
         failures = [*map(_for_any_host, examine_staged(staged, findings).failures), *faults]
+        if not errors(failures):
+            failures += (
+                failure for spec in findings.config.specs.values() for failure in damaged_files(spec)
+            )
         lost = [
             name
             for name in configured

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from loadbay.cli.programs import ToolError
 from loadbay.config import CONFIG_NAME, read_config
+from loadbay.host.properties import parse_properties
 
 LEFT_OUT = (
     "hidden files, logs/, model_store/, the export path, archives that it does not name, "
-    "and virtual environments"
+    "virtual environments, and TorchServe's keys"
 )
 _AT_THE_TOP = {"logs", "model_store", "MAR-INF"}
-_ANYWHERE = {"__pycache__", "__MACOSX"}
+_ANYWHERE = {"__pycache__", "__MACOSX", "key_file.json"}
 _NOT_SOURCE = ("pyvenv.cfg", "conda-meta", "MAR-INF")
 
 
@@ -20,8 +21,19 @@ def source_files(folder: Path, outputs: Collection[Path] = ()) -> list[Path]:
     """The files to pack, as relative paths. Links are followed, since an archive cannot hold one."""
     folder = folder.resolve()
     skipped = {path.resolve() for path in outputs} | {folder / name for name in _AT_THE_TOP}
+    skipped.update(_servers_secrets(folder))
     files = [*_walk(folder, skipped, (folder,)), *_existing_archives(folder)]
     return [path.relative_to(folder) for path in dict.fromkeys(files)]
+
+
+def _servers_secrets(folder: Path) -> Iterator[Path]:
+    """The TLS keys that a config.properties names, and that file itself if it holds a password."""
+    for file in filter(Path.is_file, [*folder.glob("*.properties"), *folder.glob("*/*.properties")]):
+        properties = parse_properties(file.read_text("latin-1"))
+        if "keystore_pass" in properties:
+            yield file
+        for name in filter(None, map(properties.get, ["private_key_file", "keystore"])):
+            yield from (Path(os.path.normpath(base / name)) for base in (folder, file.parent))
 
 
 def _existing_archives(folder: Path) -> Iterator[Path]:

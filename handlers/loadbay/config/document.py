@@ -20,6 +20,12 @@ class Duplicate:
 
 
 @dataclass(frozen=True)
+class Scalar:
+    text: str
+    line: int
+
+
+@dataclass(frozen=True)
 class Document:
     """A parsed config file. It has no `root` when the file is absent, or holds only comments."""
 
@@ -32,6 +38,8 @@ class Document:
     """Lines that TorchServe's stricter parser refuses, each with what it holds."""
     pasted: tuple[Pasted, ...] = ()
     """Characters that look like YAML's spaces or punctuation, but were read as text."""
+    unclear_options: Mapping[str, Scalar] = field(default_factory=dict)
+    """By model: a value under a class's `options` that has two readings, such as `no` or `01234`."""
     entry_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """In a config without `models`, where each key of its one model is written. "" is the model itself."""
     label: str = ""

@@ -8,12 +8,16 @@ from typing import Any
 import yaml
 from yaml.constructor import ConstructorError, SafeConstructor
 
-from loadbay.config.document import Document, Duplicate, children
+from loadbay.config.document import Document, Duplicate, Scalar, children
 from loadbay.config.limits import MOST_BYTES, MOST_LEVELS, LimitError, measure
 from loadbay.config.pasted import Pasted, find_characters, find_wrapper
 from loadbay.failures import Failure, Kind, LoadError, human_bytes
 
 _TEXT = "tag:yaml.org,2002:str"
+_FLOAT = "tag:yaml.org,2002:float"
+# PyYAML follows YAML 1.1, which takes the first kind for text, and the second for booleans, octal or base 60.
+_FLOAT_IN_YAML_1_2 = re.compile(r"[-+]?(\.\d+|\d+(\.\d*)?)[eE][-+]?\d+|[-+]\.\d+")
+_UNCLEAR = re.compile(r"yes|no|on|off|[-+]?0[\d_]+|0o[0-7]+|[-+]?\d[\d_]*(:[0-5]?\d)+(\.\d*)?", re.IGNORECASE)
 # libyaml is several times faster, but lets these pass where the worker's pure-Python parser does not.
 _LIBYAML_IS_LENIENT = re.compile(r"[\t\ufeff]|[|>][-+\d]*#|^[^#\n]*[?!]", re.MULTILINE)
 
@@ -43,6 +47,7 @@ def parse_document(path: Path, text: str) -> Document:
             return Document(path, exists=True)
         duplicates = tuple(_duplicates(root, (), set()))
         _keep_as_typed(root)
+        unclear = _read_options_as_yaml_1_2(root)
         data = _Constructor().construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -60,7 +65,14 @@ def parse_document(path: Path, text: str) -> Document:
     if not isinstance(data, dict) and (found := find_wrapper(text) or next(iter(pasted), None)):
         raise _from_pasting(path, found)
     return Document(
-        path, data, root, exists=True, duplicates=duplicates, refused=tuple(refused), pasted=pasted
+        path,
+        data,
+        root,
+        exists=True,
+        duplicates=duplicates,
+        refused=tuple(refused),
+        pasted=pasted,
+        unclear_options=unclear,
     )
 
 
@@ -147,3 +159,29 @@ def _keep_as_typed(root: yaml.Node) -> None:
         if isinstance(node, yaml.ScalarNode) and node.tag != _TEXT and not node.tag.endswith(":null"):
             constructor.construct_object(node)  # an invalid date such as 2024-13-01 would crash the worker
             node.tag = _TEXT
+
+
+def _read_options_as_yaml_1_2(root: yaml.Node) -> dict[str, Scalar]:
+    """Makes `1e-3` a number for a class, and gives what is unclear. A handler's options stay TorchServe's."""
+    unclear = {}
+    for name, (_, entry) in children(_under(root, "models") or yaml.ScalarNode(_TEXT, "")):
+        options = _under(entry, "options") if _under(entry, "class") else None
+        for node in _plain_scalars(options) if options else ():
+            if node.tag == _TEXT and _FLOAT_IN_YAML_1_2.fullmatch(node.value):
+                node.tag = _FLOAT
+            elif _UNCLEAR.fullmatch(node.value):
+                unclear[name] = Scalar(node.value, node.start_mark.line + 1)
+    return unclear
+
+
+def _under(node: yaml.Node, key: str) -> yaml.Node | None:
+    return next((value for name, (_, value) in children(node) if name == key), None)
+
+
+def _plain_scalars(node: yaml.Node) -> Iterator[yaml.ScalarNode]:
+    """The keys and values that have no quotes."""
+    if isinstance(node, yaml.ScalarNode) and not node.style:
+        yield node
+    for _, (key, value) in children(node):
+        for inner in {key, value}:
+            yield from _plain_scalars(inner)

@@ -105,6 +105,8 @@ def _from_document(
             document, entries = read_example(document)
         except LoadError as error:
             return Config(document, settings, failures=(*failures, *error.failures))
+    elif misplaced := next(_misplaced_models(data, document), None):
+        return Config(document, settings, failures=(*failures, misplaced))
     elif settings.repository:
         entries = {}
     else:
@@ -168,6 +170,12 @@ def _read_models(
 
 def _spec_of(name: str, entry: Any, document: Document, default_device: str) -> ModelSpec:
     spec = validate(ModelSpec, with_implied_task(entry, document), document, "models", name)
+    if unclear := document.unclear_options.get(name):
+        message = f"YAML 1.1 and 1.2 read the option `{unclear.text[:40]}` differently."
+        hint = "Write `true`, `false` or a number with no leading zero. Put text in quotes."
+        raise LoadError(
+            Failure(Kind.CONFIG_INVALID, message, hint=hint, where=f"{document.name}:{unclear.line}")
+        )
     return spec.placed(name, document, default_device, entry)
 
 
@@ -182,6 +190,22 @@ def _duplicates(document: Document, *, ours: bool) -> Iterator[Failure]:
                 model=printable(inner[0]) if section == "models" and inner else None,
                 where=f"{document.name}:{duplicate.line}",
             )
+
+
+def _misplaced_models(data: Mapping[Any, Any], document: Document) -> Iterator[Failure]:
+    """For a config without `models`, whose files would be served with none of the keys meant for them."""
+    for key, value in data.items():
+        if key in ("path", "class", "task") or (key != "loadbay" and _holds_entries(value)):
+            message = (
+                f"There is no `models` section, so nothing reads `{key}`.{did_you_mean(str(key), ['models'])}"
+            )
+            hint = "Write `models:`, each model's name under that, and its keys under the name."
+            yield replace(_invalid(message, document, str(key)), hint=hint)
+
+
+def _holds_entries(value: Any) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(isinstance(one, dict) and not {"path", "class"}.isdisjoint(one) for one in [value, *inner])
 
 
 def _no_models(data: Mapping[Any, Any], document: Document) -> Failure:

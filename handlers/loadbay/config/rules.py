@@ -56,6 +56,10 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
             "install_requirements",
             "Packages of its own need a process of its own. Remove `isolate: false`.",
         )
+    if spec.training and not (spec.class_ or backend.keeps_training_mode):
+        yield "training", f"`training` cannot reach a model of the backend {backend.name}. Remove it."
+    if spec.training and (spec.optimize or spec.dtype) and not backend.applies_dtype:
+        yield "training", "Tuning would turn training mode off. Remove `training`, or `optimize` and `dtype`."
     if spec.uses and not spec.class_:
         yield "uses", "`uses` needs a `class` that calls those models."
     for key, tasks in TASK_KEYS.items():

@@ -223,6 +223,7 @@ class ModelSpec(Section):
     device: Device | None = None
     warmup: Warmup | None = None
     batch: bool | None = None
+    training: bool = False
     optimize: bool = False
     dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, AnyCase] = None
     trust_remote_code: bool = False

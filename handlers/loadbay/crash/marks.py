@@ -1,4 +1,4 @@
-"""What a host remembers of a model: that it killed a worker, may have, or has damaged files."""
+"""What a host remembers of a model: that it killed a worker, may have, or harmed the one it ran in."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from loadbay.artifacts.stamps import Stamp, stamp
 from loadbay.config import ModelSpec
-from loadbay.crash.fingerprint import fingerprint
 from loadbay.failures import Failure
 from loadbay.host.state_dir import make_private, write_whole
+from loadbay.preflight.model_id import mark_name, model_id
 
 _FORMAT = 1
 
@@ -32,7 +32,7 @@ class Suspicion(BaseModel, frozen=True):
 
 def mark_of(spec: ModelSpec) -> str:
     """The name of this model's marks. It is another once the model's entry or files change."""
-    return f"{spec.name[:100]}-{fingerprint(spec)}.json"
+    return mark_name(spec, model_id(spec))
 
 
 class Marks:
@@ -94,14 +94,6 @@ class Marks:
     def clear_suspicion(self, mark: str) -> None:
         with suppress(OSError):
             (self._state_dir / "suspects" / Path(mark).name).unlink()
-
-    def note_damage(self, mark: str) -> None:
-        """So that the next worker, to which these files will be new, reads their CRCs too."""
-        with suppress(OSError):
-            self._write("damaged", mark, b"")
-
-    def was_damaged(self, mark: str) -> bool:
-        return stamp(self._state_dir / "damaged" / mark) is not None
 
     def _write(self, folder: str, mark: str, content: bytes) -> None:
         write_whole(make_private(self._state_dir, folder) / Path(mark).name, content)

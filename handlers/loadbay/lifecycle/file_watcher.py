@@ -8,8 +8,7 @@ from pathlib import Path
 
 from loadbay.artifacts.stamps import stamp
 from loadbay.config import ModelSpec
-from loadbay.crash.fingerprint import source_files
-from loadbay.lifecycle.model_files import Snapshot, take_snapshot
+from loadbay.preflight.model_files import Snapshot, snapshot_for_retry, take_snapshot
 
 # So an idle worker costs the same with any number of models, and it takes longer to go round more of them.
 _FILES_PER_LOOK = 20
@@ -28,8 +27,8 @@ class _Watch:
         self.latest = self.tried
 
     def refresh(self) -> None:
-        fixes = [*source_files(self.spec), *filter(None, [self.mark])] if self.failed else []
-        self.latest = take_snapshot(self.spec, fixes)
+        take = snapshot_for_retry if self.failed else take_snapshot
+        self.latest = take(self.spec, [self.mark] if self.mark else [])
 
 
 class FileWatcher:

@@ -1,24 +1,24 @@
 """The reasons not to load a model that a plain check does not look for. `check --load` shares them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from loadbay.artifacts.formats import COPY_AGAIN
-from loadbay.artifacts.stamps import until_changed
-from loadbay.artifacts.zips import damaged_record
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind
-from loadbay.lifecycle.model_files import files_of
-
-_damaged_record = until_changed(damaged_record)
+from loadbay.host.file_id import file_id
+from loadbay.preflight.model_files import weight_files
 
 
 def damaged_files(spec: ModelSpec) -> Iterator[Failure]:
-    """Reads every weight, since damage inside a record leaves the headers sound."""
-    for path in files_of(spec.file) if spec.file else ():
-        if path.is_file() and (record := _damaged_record(path)):
-            name = spec.path if path == spec.file else f"{spec.path}/{path.name}"
-            message = f"{name} is damaged: its record {record} does not match its CRC."
-            yield Failure(Kind.ARTIFACT_CORRUPT, message, hint=COPY_AGAIN, where=spec.where("path"))
+    """Damage inside a record leaves the headers sound. An existing archive is verified as it is unpacked."""
+    for path in weight_files(spec, None) if spec.task != "handler" else ():
+        with suppress(OSError):  # The model's check reports a file that cannot be read.
+            if path.is_file() and (record := file_id(path).damaged_record):
+                name = spec.path if path == spec.file else f"{spec.path}/{path.name}"
+                message = f"{name} is damaged: its record {record} does not match its CRC."
+                where = spec.where("path")
+                yield Failure(Kind.ARTIFACT_CORRUPT, message, hint=COPY_AGAIN, model=spec.name, where=where)
 
 
 def upstream_failure(spec: ModelSpec, peer: str) -> Failure:

@@ -22,6 +22,7 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, Stage, errors, listed
 from loadbay.host.mappings import move_to_copy
 from loadbay.lifecycle.classes import model_class
+from loadbay.lifecycle.eval_mode import put_in_eval_mode
 from loadbay.lifecycle.module_checks import check_module
 from loadbay.model import Model
 from loadbay.runtime.placement import device_name, pinned
@@ -159,8 +160,7 @@ def _assemble(
         if (module := model.load()) is not None:
             model.module = module
     _refuse_echo(model, spec, kept_nothing=vars(model).keys() == given)
-    if isinstance(model.module, torch.nn.Module) and getattr(model.module, "training", False):
-        model.module.eval()
+    put_in_eval_mode(model, spec)
     _refuse_meta_tensors([value for value in vars(model).values() if isinstance(value, torch.nn.Module)])
 
     borrowed = {id(peer.module) for peer in peers.values()}

@@ -15,7 +15,6 @@ from loadbay.backends.base import Estimate
 from loadbay.backends.registry import backend_for
 from loadbay.config import Config, ModelSpec
 from loadbay.crash.journal import Excluded, Journal
-from loadbay.crash.marks import mark_of
 from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.host.mappings import file_mappings
 from loadbay.host.memory import private_bytes
@@ -25,17 +24,17 @@ from loadbay.lifecycle.harm import as_warning, is_to_be_isolated, may_be_isolate
 from loadbay.lifecycle.load_checks import damaged_files
 from loadbay.lifecycle.load_queue import Postponed
 from loadbay.lifecycle.load_sequence import load_model
-from loadbay.lifecycle.model_files import Snapshot, weight_files
 from loadbay.lifecycle.oom_details import ran_out, with_holders
 from loadbay.lifecycle.peers import Peers
 from loadbay.lifecycle.replicas import Instance, OnStage, Replicas, load_replicas
 from loadbay.lifecycle.revision import Revision
-from loadbay.lifecycle.revision_id import revision_id
 from loadbay.lifecycle.running_calls import RunningCalls
 from loadbay.lifecycle.store import ModelStore
 from loadbay.lifecycle.write_guard import GuardedFile, WriteGuard
 from loadbay.model import Model
 from loadbay.preflight.findings import check_entries
+from loadbay.preflight.model_files import weight_files
+from loadbay.preflight.model_id import mark_name, model_id, revision_id
 from loadbay.preflight.models import check_model
 from loadbay.preflight.plan import estimate
 from loadbay.processes.process import NO_PROCESS
@@ -107,21 +106,20 @@ class Loader:
             size = replace(size, bytes=measured.bytes)
         return Claim(spec, size, device, [peer.revision for peer in peers.leases], isolated)
 
-    def load(
-        self, spec: ModelSpec, peers: Peers, snapshot: Snapshot, *, verify: bool, waited: float
-    ) -> Revision:
+    def load(self, spec: ModelSpec, peers: Peers, *, waited: float) -> Revision:
         """Raises `LoadError` or `Postponed`. It takes over the leases on `peers`, whatever happens.
 
-        With `verify`, the files' CRCs are read. `waited` is for how long this load has been postponed.
+        `waited` is for how long this load has been postponed.
         """
         with ExitStack() as held, ExitStack() as during_load:
             for peer in peers.leases:
                 held.enter_context(peer)
             files = self._guard_files(spec, held, may_wait=waited < _WRITER_SECONDS)
-            mark = mark_of(spec)
+            content = model_id(spec)
+            mark = mark_name(spec, content)
             isolated = is_to_be_isolated(spec, self._journal.marks.harm(mark))
             record = self._take_turn(spec, mark, isolated, during_load)
-            warnings = self._check(spec, mark, verify)
+            warnings = self._check(spec)
             claim = self.claim_for(spec, peers, isolated=isolated)
             held.callback(self._admission.settle, claim)
             self._find_room(claim, record, may_wait=waited < spec.load_timeout)
@@ -136,7 +134,7 @@ class Loader:
                 mark,
                 self._calls,
                 peers,
-                revision_id(spec, snapshot, peers.ids()),
+                revision_id(content, peers.ids()),
                 self._keep_mapped(replicas, claim.size, files),
                 self.harm_warning(spec, mark),
                 warnings,
@@ -172,15 +170,12 @@ class Loader:
         return record
 
     @stage("check")
-    def _check(self, spec: ModelSpec, mark: str, verify: bool) -> list[Failure]:
+    def _check(self, spec: ModelSpec) -> list[Failure]:
         """Raises the errors, and gives the warnings."""
         is_retry = self._store[spec.name].state == "failed"
         of_versions = check_entries(replace(self._config, models={spec.name: spec})) if is_retry else ()
         found = list(check_model(spec, digest=True))
-        if faults := errors([*of_versions, *found]):
-            raise LoadError(*faults)
-        if (verify or self._journal.marks.was_damaged(mark)) and (faults := list(damaged_files(spec))):
-            self._journal.marks.note_damage(mark)
+        if faults := errors([*of_versions, *found]) or list(damaged_files(spec)):
             raise LoadError(*faults)
         return found
 

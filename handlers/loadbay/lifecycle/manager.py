@@ -12,7 +12,6 @@ from typing import Any
 from loadbay.backends.registry import backend_for
 from loadbay.config import ModelSpec
 from loadbay.config.reader import read_entry
-from loadbay.crash.fingerprint import source_files
 from loadbay.crash.marks import mark_of
 from loadbay.failures import Failure, Kind, LoadError, by_model, diagnose, errors, human_bytes, traceback_text
 from loadbay.lifecycle.admission import Admission
@@ -22,7 +21,6 @@ from loadbay.lifecycle.harm import RestartBackoff, is_to_be_isolated
 from loadbay.lifecycle.load_checks import upstream_failure
 from loadbay.lifecycle.load_queue import LoadQueue, Postponed
 from loadbay.lifecycle.loader import LoadContext, Loader
-from loadbay.lifecycle.model_files import Snapshot, take_snapshot
 from loadbay.lifecycle.peers import Peers
 from loadbay.lifecycle.replicas import Instance
 from loadbay.lifecycle.retries import Retries
@@ -31,6 +29,7 @@ from loadbay.lifecycle.running_calls import RunningCalls
 from loadbay.lifecycle.splits import pick, shares_of
 from loadbay.lifecycle.store import ModelStore, Slot
 from loadbay.preflight import Findings
+from loadbay.preflight.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.runtime.cuda_context import spoilt_context
 from loadbay.runtime.reclaim import reclaim
 from loadbay.runtime.torch_defaults import NeedsOwnProcess
@@ -89,7 +88,7 @@ class ModelManager:
             self.store.show_harm(spec.name, self._loader.harm_warning(spec, mark := mark_of(spec)))
             is_lost = self.store[spec.name].state == "idle" and not self.entries.fallback(spec.name)
             if is_lost and (crash := self._journal.marks.crash(mark)):
-                self._failed(spec, [crash], _sources(spec))
+                self._failed(spec, [crash], snapshot_for_retry(spec))
         every_tick = [self._journal.keep_alive, self._follow_files, self._follow_harms, self._retry, *chores]
         threading.Thread(target=self._tick, args=[every_tick], name="loadbay-watcher", daemon=True).start()
 
@@ -262,7 +261,7 @@ class ModelManager:
         before, local = Snapshot({}, {}), spec
         with about(spec.name), held or ExitStack() as downloads:
             try:
-                before = _sources(local := self._as_it_is_now(spec, downloads, is_wanted))
+                before = snapshot_for_retry(local := self._as_it_is_now(spec, downloads, is_wanted))
                 self._load_and_publish(local, waited, downloads, is_wanted)
                 self.downloads.note_loaded(local)
                 return [], before
@@ -295,7 +294,6 @@ class ModelManager:
         self, spec: ModelSpec, waited: float, downloads: ExitStack, is_wanted: Callable[[], bool]
     ) -> None:
         name, files = spec.name, take_snapshot(spec)
-        # A first load maps the weights without reading them. Files that have changed since are read whole.
         is_new = (
             self._loaded_files[name] != files
             if name in self._loaded_files
@@ -309,7 +307,7 @@ class ModelManager:
             with suppress(LoadError):  # Its replacement may be refused, or may be the fix.
                 self._restart_lost_replicas(name)
         self.store.begin_load(name)
-        revision = self._loader.load(spec, self._lease_peers(spec), files, verify=is_new, waited=waited)
+        revision = self._loader.load(spec, self._lease_peers(spec), waited=waited)
         revision.downloads.push(downloads.pop_all())
         files, is_settled = self._files_after_load(spec, files)
         if (is_new and not is_settled) or not self.store.publish(revision, is_wanted):
@@ -393,7 +391,7 @@ class ModelManager:
 
     def _watch_if_faulty(self, name: str) -> None:
         if (spec := self._wanted.get(name)) and not spec.split and (failures := self.store[name].failures):
-            self._retry_later(spec, failures, _sources(spec))
+            self._retry_later(spec, failures, snapshot_for_retry(spec))
 
     def _retry_later(self, spec: ModelSpec, failures: Sequence[Failure], before: Snapshot) -> list[Failure]:
         self._loaded_files[spec.name] = None
@@ -443,10 +441,6 @@ class ModelManager:
         """A model stays `failed` while it is tried again, so that readiness does not flap."""
         if due := self._retries.take_due():
             self._queue.put(due)
-
-
-def _sources(spec: ModelSpec) -> Snapshot:
-    return take_snapshot(spec, source_files(spec))
 
 
 def _on_workers_gpus(revisions: Iterable[Revision]) -> set[Revision]:

@@ -16,8 +16,8 @@ from loadbay.host.mappings import unmapping
 from loadbay.lifecycle.harm import is_to_be_isolated
 from loadbay.lifecycle.load_checks import upstream_failure
 from loadbay.lifecycle.revision import Lease, Revision
-from loadbay.lifecycle.revision_id import revision_id
 from loadbay.lifecycle.splits import leads_to, state_of
+from loadbay.preflight.model_id import model_id, revision_id
 from loadbay.runtime.reclaim import reclaim
 from loadbay.telemetry.failure_log import log_failures
 
@@ -89,7 +89,7 @@ class Slot:
                 "task": "split",
                 "split": dict(self.weights),
                 "isolated": False,
-                "revision": revision_id(self.spec),
+                "revision": revision_id(model_id(self.spec)),
             }
         elif self.spec:
             entry["task"] = self.spec.task

@@ -10,7 +10,6 @@ from pathlib import Path
 from loadbay.artifacts.file_faults import sound_format
 from loadbay.artifacts.formats import COPY_AGAIN, files_under
 from loadbay.artifacts.labels import read_labels
-from loadbay.artifacts.stamps import sha256
 from loadbay.artifacts.tokenizer import find_tokenizer
 from loadbay.backends.base import Backend
 from loadbay.backends.registry import backend_for
@@ -18,6 +17,7 @@ from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.config.schema import TEXT_TASKS
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.host.file_id import file_id
 from loadbay.preflight.missing import missing
 from loadbay.preflight.raised import check_failures
 
@@ -89,7 +89,7 @@ def _weights(backend: Backend, spec: ModelSpec) -> Iterator[Failure]:
         yield from (
             failure
             for failure in backend.check(spec)
-            if failure.kind not in spared or failure.severity == "warning"
+            if failure.kind not in spared or failure.severity == "warning" or "training" in failure.details
         )
 
 
@@ -157,7 +157,7 @@ def _digest(spec: ModelSpec) -> Iterator[Failure]:
     if spec.file and spec.file.is_dir():
         message = f"`sha256` is the digest of one file, and {spec.path} is a folder."
         yield Failure(Kind.CONFIG_INVALID, message, model=spec.name, where=where)
-    elif spec.file and spec.file.is_file() and (found := sha256(spec.file)) != spec.sha256:
+    elif spec.file and spec.file.is_file() and (found := file_id(spec.file).sha256) != spec.sha256:
         yield Failure(
             Kind.ARTIFACT_CORRUPT,
             f"{spec.path} has the digest {found}, not the one that `sha256` gives.",

@@ -1,8 +1,10 @@
 """What a model uses: the top-level modules that its load imports, and named features."""
 
 import ast
+import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -14,13 +16,14 @@ from loadbay.preflight.models import TASK_PACKAGES
 
 # Names in a class's source that stand for the feature of the same name.
 _FEATURES = {"device_map", "from_pretrained", "get_ds_engine"}
+_DYNAMIC = {"import_module", "__import__", "spec_from_file_location", "run_path", "sys.path"}
 
 
 def used_by(spec: ModelSpec) -> set[str]:
     backend = backend_for(spec)
     used = {*TASK_PACKAGES.get(spec.task, ()), *(backend.requires if backend.will_load(spec) else ())}
     if spec.class_:
-        used |= _of_module(spec.folder, spec.class_.partition(":")[0])
+        used |= imports_of(spec.folder, spec.class_.partition(":")[0]).needed
     if spec.file:
         # A file that the backend cannot read is the class's own, or is reported by the model's check.
         with suppress(LoadError, OSError):
@@ -30,26 +33,42 @@ def used_by(spec: ModelSpec) -> set[str]:
     return used
 
 
-def _of_module(folder: Path, module: str) -> set[str]:
-    """Follows imports through the archive's own modules, and runs none of them."""
-    used: set[str] = set()
-    pending, seen = [folder.joinpath(*module.split("."))], {folder}
-    installed = _installed_in(folder)
+@dataclass
+class Imports:
+    """What a module imports, directly or through the other modules of its folder."""
+
+    needed: set[str] = field(default_factory=set)
+    """The top-level modules and features that it cannot do without."""
+    sources: list[Path] = field(default_factory=list)
+    """The folder's files that it may import, and its own even if that is missing."""
+    are_dynamic: bool = False
+    """It chooses modules or their folders as it runs, so it may import any."""
+
+
+def imports_of(folder: Path, module: str) -> Imports:
+    """Follows imports through the folder's own modules, and runs none of them."""
+    start, installed = folder.joinpath(*module.split(".")), _installed_in(folder)
+    found, seen = Imports(), set[tuple[Path, bool]]()
+    sources, pending = {start.with_name(f"{start.name}.py")}, [(start, False)]
     while pending:
-        if (stem := pending.pop()) in seen or not stem.is_relative_to(folder):
+        stem, is_optional = pending.pop()
+        if (stem, is_optional) in seen or stem == folder or not stem.is_relative_to(folder):
             continue
-        seen.add(stem)
+        seen.add((stem, is_optional))
         if stem.relative_to(folder).parts[0] in installed:
             continue
-        pending.append(stem.parent)
-        for source in (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"):
+        pending.append((stem.parent, is_optional))
+        for source in filter(os.path.isfile, (stem.with_name(f"{stem.name}.py"), stem / "__init__.py")):
+            sources.add(source)
             with suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-                for level, name in _names(source):
+                for level, name, is_tried in _names(source):
                     base = source.parents[level - 1] if 0 < level <= len(source.parents) else folder
-                    pending.append(base.joinpath(*name.split(".")))
-                    if not level:
-                        used.add(name.partition(".")[0])
-    return used
+                    pending.append((base.joinpath(*name.split(".")), is_optional or is_tried))
+                    found.are_dynamic |= name in _DYNAMIC
+                    if not (level or is_optional or is_tried):
+                        found.needed.add(name.partition(".")[0])
+    found.sources = sorted(sources)
+    return found
 
 
 @until_changed
@@ -60,23 +79,24 @@ def _installed_in(folder: Path) -> frozenset[str]:
 
 
 @until_changed
-def _names(source: Path) -> frozenset[tuple[int, str]]:
+def _names(source: Path) -> frozenset[tuple[int, str, bool]]:
     return frozenset(_walk(ast.parse(source.read_bytes())))
 
 
-def _walk(node: ast.AST) -> Iterator[tuple[int, str]]:
-    """Dotted names, each with the number of dots before it in a relative import."""
+def _walk(node: ast.AST, is_tried: bool = False) -> Iterator[tuple[int, str, bool]]:
+    """Dotted names, each with the dots before it in a relative import, and whether it is only tried."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.Import(names=names):
-            yield from ((0, alias.name) for alias in names)
+            yield from ((0, alias.name, is_tried) for alias in names)
         case ast.ImportFrom(module=module, names=names, level=level):
-            yield from ((level, f"{module or ''}.{alias.name}") for alias in names)
-        case ast.keyword(arg=str(name)) | ast.Attribute(attr=name) | ast.Name(id=name) if name in _FEATURES:
-            yield 0, name
+            yield from ((level, f"{module or ''}.{alias.name}", is_tried) for alias in names)
+        case ast.Attribute(value=ast.Name(id="sys"), attr="path"):
+            yield 0, "sys.path", True
+        case ast.keyword(arg=str(name)) | ast.Attribute(attr=name) | ast.Name(id=name):
+            if name in _FEATURES or name in _DYNAMIC:
+                yield 0, name, name in _DYNAMIC
         case ast.If(test=ast.Name(id="TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING")):
             children = list(node.orelse)
-        case ast.Try(handlers=[_, *_]):  # the class can do without what it imports here
-            children = [child for child in children if not isinstance(child, ast.Import | ast.ImportFrom)]
     for child in children:
-        yield from _walk(child)
+        yield from _walk(child, isinstance(node, ast.Try) and bool(node.handlers))

@@ -68,6 +68,7 @@ def is_fresh_worker() -> bool:
         and importers <= {"__main__", "ts", "importlib", "multi_handler", "loadbay"}
         and "ts.torch_handler.base_handler" not in sys.modules
         and threading.active_count() == 1
+        and "TORCHELASTIC_RUN_ID" not in os.environ  # Most ranks never need a fork server.
     )
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loadbay.artifacts.stamps import sha256
 from loadbay.config import ModelSpec
 from loadbay.config.reader import read_entry
 from loadbay.config.urls import shown, without_password
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.host.file_id import file_id
 from loadbay.sources.download_cache import ON_HUB, DownloadCache
 from loadbay.sources.entry_sources import BesideConfig, Source, sources_of
 from loadbay.sources.remote import RemoteFile, download, last_name
@@ -242,7 +242,7 @@ def _verify(source: Source, file: Path) -> None:
     if not file.is_file():
         message = f"`sha256` is the digest of one file, and {shown(source.url)} is a folder."
         raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=where))
-    if (found := sha256(file)) != source.digest:
+    if (found := file_id(file).sha256) != source.digest:
         message = f"{shown(source.url)} has the digest {found}, not the one that `sha256` gives."
         hint = "Upload the file again or, if it was meant to change, update `sha256`."
         details = {"expected": source.digest, "found": found}

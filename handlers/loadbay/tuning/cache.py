@@ -15,12 +15,11 @@ from zipfile import ZipFile
 import torch
 
 from loadbay.artifacts.formats import files_under
-from loadbay.artifacts.stamps import sha256
 from loadbay.artifacts.torchscript import read_index
-from loadbay.artifacts.zips import damaged_record
 from loadbay.backends.mapped import can_map, load_mapped
 from loadbay.config import ModelSpec
 from loadbay.host.cache_dir import cache_dir
+from loadbay.host.file_id import file_id
 from loadbay.host.processors import cpu_info
 from loadbay.host.versions import installed
 from loadbay.tasks.trees import describe
@@ -37,7 +36,7 @@ class CacheEntry:
     """The result and the module for one model, tuned with one set of options on one kind of machine."""
 
     def __init__(self, spec: ModelSpec, source: Path, samples: Sequence[Sample]) -> None:
-        content = (spec.task, _digests(source)) if source.is_dir() else sha256(source)
+        content = (spec.task, _digests(source)) if source.is_dir() else file_id(source).sha256
         options = (content, spec.optimize, spec.dtype, [describe(sample.call) for sample in samples])
         machine = (installed("loadbay"), str(torch.__version__), torch.get_num_threads(), _processor())
         stem = cache_dir("tuned") / hashlib.sha256(ascii((options, machine)).encode()).hexdigest()[:32]
@@ -51,17 +50,11 @@ class CacheEntry:
             return None
         with suppress(OSError):
             self._result_file.touch()
-        # Release 0.1.0 applied `prepack` after each load, so its stored module is whole without that step.
-        steps = result.steps and tuple(step for step in result.steps if step != "prepack")
-        return (
-            result.model_copy(update={"cached": True, "steps": steps})
-            if result.kept or result.reason
-            else None
-        )
+        return result.model_copy(update={"cached": True}) if result.kept or result.reason else None
 
     def module(self) -> Any:
         """The tuned module. Raises if its file is missing or damaged."""
-        if damaged := damaged_record(self._module_file):
+        if damaged := file_id(self._module_file).damaged_record:
             raise ValueError(f"{damaged} fails its CRC")
         if can_map(torch.device("cpu")):
             with self._module_file.open("rb") as file:
@@ -92,7 +85,7 @@ class CacheEntry:
 
 
 def _digests(folder: Path) -> list[tuple[str, str]]:
-    return sorted((str(file.relative_to(folder)), sha256(file)) for file in files_under(folder))
+    return sorted((str(file.relative_to(folder)), file_id(file).sha256) for file in files_under(folder))
 
 
 def _pack(folder: Path, path: Path) -> None:

@@ -12,6 +12,7 @@ from loadbay.config import ModelSpec
 from loadbay.processes.launcher import Launch
 from loadbay.processes.process import Process
 from loadbay.tasks.trees import leaves, map_tensors, tensors_in
+from loadbay.tuning.onnx_operators import doubtful_operator
 from loadbay.tuning.samples import Call, Sample
 
 GRAPH_FILE = "model.onnx"
@@ -77,6 +78,8 @@ def _write(spec: ModelSpec, example: Call, axes: Axes, file: Path) -> None:
     write = _write_script if isinstance(module, torch.jit.ScriptModule) else _write_program
     inputs = tuple(tensor.clone() for tensor in tensors_in(example))
     write(_Flat(module, example), inputs, [f"input{place}" for place in range(len(inputs))], axes, str(file))
+    if operator := doubtful_operator(file):
+        raise ValueError(f"ONNX's {operator} is not known to keep the model's meaning where it stands.")
 
 
 def _write_script(flat: _Flat, inputs: tuple[Any, ...], names: list[str], axes: Axes, file: str) -> None:

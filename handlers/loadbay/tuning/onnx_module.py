@@ -13,12 +13,13 @@ from loadbay.host.private import private
 from loadbay.tasks.trees import describe, leaves, tensors_in
 from loadbay.tuning.measures import TOLERANCES, difference
 from loadbay.tuning.onnx_export import GRAPH_FILE
-from loadbay.tuning.samples import Call, Sample, run
+from loadbay.tuning.samples import Call, Sample, run, with_noise
 
 log = logging.getLogger("loadbay")
 
 ONNX_STEPS = ("onnxruntime",)
 _MOST_SHAPES = 1 << 14
+_LARGEST = 1 << 24  # Up to here, float32 holds each whole number, and products are far from overflow.
 
 
 class Graph:
@@ -68,17 +69,20 @@ class OnnxModule:
         shapes = _shapes(call := (args, kwargs))
         if shapes and self._agrees.get(shapes):
             with suppress(RuntimeError):  # The original then answers, or refuses in its own words.
-                return self._graph(*args, **kwargs)
+                output = self._graph(*args, **kwargs)
+                if all(map(_is_finite, tensors_in(output))):
+                    return output
         elif shapes and shapes not in self._agrees and len(self._agrees) < _MOST_SHAPES:
             self.compare(Sample(call, output := run(self._original, call)))
             return output
         return self._original(*args, **kwargs)
 
     def compare(self, sample: Sample) -> bool:
-        """Whether the graph agrees on this sample, which settles who serves calls of its shapes."""
+        """Whether the graph agrees on this sample and on noise. That settles who serves its shapes."""
         agrees = False
         with suppress(RuntimeError):
-            agrees = difference(self._graph, [sample]) <= TOLERANCES["float32"]
+            samples = [sample, *with_noise(self._original, sample)]
+            agrees = difference(self._graph, samples) <= TOLERANCES["float32"]
         if not agrees:
             log.info("loadbay: the original, not ONNX Runtime, serves %s", describe(sample.call))
         if shapes := _shapes(sample.call):
@@ -95,11 +99,16 @@ def _shapes(call: Call) -> tuple[Any, ...] | None:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    """ONNX takes a negative id that an embedding refuses, and its operators treat NaN in other ways."""
+    """ONNX takes a negative id that an embedding refuses, and treats NaN and overflow in other ways."""
     try:
         values = tensor.numpy()
     except (TypeError, RuntimeError):  # bfloat16, sparse, or part of a gradient
         return False
-    return bool(
-        values.size and (values.min() >= 0 if values.dtype.kind == "i" else np.isfinite(values).all())
-    )
+    if not values.size:
+        return False
+    least = -_LARGEST if values.dtype.kind == "f" else 0
+    return bool(least <= values.min() and values.max() <= _LARGEST)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return bool(np.isfinite(tensor.numpy()).all())

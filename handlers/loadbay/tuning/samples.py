@@ -82,6 +82,20 @@ def variations(module: Any, sample: Sample) -> Iterator[Sample]:
                 yield Sample(call, _copy(run(module, call)))
 
 
+def with_noise(module: Any, sample: Sample) -> Iterator[Sample]:
+    """The same shapes with other values, if the module takes them. Zeros would hide most differences."""
+    noise = torch.Generator().manual_seed(0)
+
+    def other(tensor: torch.Tensor) -> torch.Tensor:
+        values = torch.rand(tensor.shape, generator=noise)
+        # For integer types, only 0 and 1 are sure to be valid.
+        return (values + 0.5 if tensor.is_floating_point() else values > 0.2).to(tensor.dtype)
+
+    with suppress(BadRequest, RuntimeError, IndexError, ValueError, torch.jit.Error):
+        call = map_tensors(other, sample.call)
+        yield Sample(call, _copy(run(module, call)))
+
+
 def typical(recorded: Sequence[Sample]) -> Sample:
     """The largest call with the fewest rows: one picture, or one text of a few dozen tokens."""
 

@@ -26,6 +26,7 @@ _QUICK_BYTES = 256 << 20
 
 
 class Onnx(Backend):
+    keeps_training_mode = True
     requires: ClassVar = {"onnxruntime": "loadbay[onnx]"}
 
     def matches(self, spec: ModelSpec) -> bool:
@@ -95,8 +96,7 @@ def _faults(spec: ModelSpec) -> Iterator[Failure]:
         yield from error.failures
         return
     yield from check_external_data(spec, graph)
-    if graph.training_layers:
-        yield saved_in_training_mode(spec, graph.training_layers)
+    yield from saved_in_training_mode(spec, graph.training_layers)
     yield from runtime.check_support(spec, graph)
     if not spec.class_:
         yield from check_fit(spec, graph)
