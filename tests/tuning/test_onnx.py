@@ -63,7 +63,7 @@ def test_torchscript_is_served_by_onnx_runtime_and_cached(archive, graph_calls, 
         assert entry["bytes"] == 32
         graph_calls.clear()
         assert [client.post("net", json=[[1, 2, 3]]).json() for _ in range(2)] == [[[12, 15]]] * 2
-        assert len(graph_calls) == 2
+        assert len(graph_calls) == 3  # A new shape is compared twice, and is then served.
         assert [client.post("net", json=[[1, 2, bad]]).status_code for bad in (-1, 4)] == [400, 400]
         monkeypatch.setattr(tuner, "search", None)
 
@@ -78,7 +78,7 @@ def test_a_program_keeps_its_containers_and_its_guards(archive, graph_calls):
     for _ in range(2):
         assert client.post("net", json=[[1, 2]] * 3).json() == {"sum": [[6, 8]] * 3, "first": [[[2, 3]] * 3]}
         assert client.post("net", json=[[1, 2]] * 5).status_code == 400
-    assert len(graph_calls) == 2
+    assert len(graph_calls) == 3  # A new shape is compared twice, and is then served.
 
 
 class RefusesLargeValues(nn.Module):

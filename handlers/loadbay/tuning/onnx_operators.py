@@ -42,7 +42,7 @@ def doubtful_operator(file: Path) -> str | None:
     onnx.shape_inference.infer_shapes_path(str(file), str(typed))
     graph = onnx.load(str(typed), load_external_data=False).graph
     typed.unlink()
-    values = _Values()
+    values = _Values(file.parent)
     inputs = {one.name for one in graph.input} - {one.name for one in graph.initializer}
     values.of_request |= inputs
     values.rounded |= {one.name for one in graph.input if one.type.tensor_type.elem_type == _FLOAT32}
@@ -56,6 +56,8 @@ def doubtful_operator(file: Path) -> str | None:
 class _Values:
     """What is known of a graph's values, by name."""
 
+    folder: Path
+    """Where the graph's larger constants lie."""
     types: dict[str, int] = field(default_factory=dict)
     of_request: set[str] = field(default_factory=set)
     """Those that depend on the request's values, and not only on its shapes."""
@@ -84,8 +86,8 @@ class _Values:
         from onnx.numpy_helper import to_array
 
         self.types[name] = tensor.data_type or self.types.get(name, 0)
-        if tensor.data_type in (_INT32, _INT64, _BOOL) and not tensor.external_data:
-            if (to_array(tensor) >= 0).all():
+        if tensor.data_type in (_INT32, _INT64, _BOOL):
+            if (to_array(tensor, str(self.folder)) >= 0).all():
                 self.not_negative.add(name)
         elif tensor.data_type and (tensor.external_data or tensor.dims or to_array(tensor) % 1):
             self.rounded.add(name)
