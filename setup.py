@@ -67,7 +67,7 @@ setup(
             "prometheus-client",
             "protobuf",
             "pytest>=8.4",
-            "pytest-xdist",
+            "pytest-xdist>=3.8",
             "requests",
             "ruff",
             "selenium",

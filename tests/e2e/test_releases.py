@@ -37,6 +37,7 @@ def answer(server, name):
     return reply.headers["X-Model"], reply.headers["X-Model-Revision"], reply.json()[0][0]
 
 
+@pytest.mark.long
 def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(tmp_path):
     repository, choose = Repository(tmp_path / "repository"), random.Random(0)
     factors, weights, revisions = {"a": 1, "b": 2}, {"a": 1}, {}

@@ -1,4 +1,4 @@
-"""Decides when each load starts. They run one at a time, unless one is slow."""
+"""Decides when each load starts. They run one at a time, unless one is slow or they are isolated."""
 
 import logging
 import threading
@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from loadbay.failures import traceback_text
+from loadbay.host.processors import cpu_count
 
 log = logging.getLogger("loadbay")
 
@@ -24,11 +25,11 @@ class Postponed(Exception):
 
 
 class LoadQueue:
-    def __init__(self, load: Callable[[str, float], bool]) -> None:
+    def __init__(self, load: Callable[[str, float], bool], is_isolated: Callable[[str], bool]) -> None:
         """`load` is given a name, and for how many seconds it has been postponed. It returns True for a
         failure that an overlapping load may have caused, and is then called again when none is running.
         """
-        self._load = load
+        self._load, self._is_isolated, self._cpus = load, is_isolated, cpu_count()
         self._waiting: OrderedDict[str, None] = OrderedDict()
         self._running: dict[str, float] = {}
         self._postponed: dict[str, float] = {}
@@ -87,6 +88,8 @@ class LoadQueue:
     def _next_start(self, now: float) -> float:
         if not (starts := self._running.values()):
             return now
+        if len(starts) < self._cpus and self._is_isolated(next(iter(self._waiting))):
+            return now
         return max(min(starts) + SLOW_SECONDS, max(starts) + FURTHER_SECONDS)
 
     def _start(self, name: str, now: float) -> None:
@@ -98,8 +101,9 @@ class LoadQueue:
             return
         self._to_try_alone.discard(name)
         self._running[name] = now
-        if len(self._running) > 1:
-            self._overlapped.update(self._running)
+        in_worker = [one for one in self._running if not self._is_isolated(one)]
+        if len(in_worker) > 1:
+            self._overlapped.update(in_worker)
 
     def _run(self, name: str) -> None:
         started = time.monotonic()

@@ -77,7 +77,7 @@ class ModelManager:
         """The files of each model's last load, or None if that failed."""
         self._changed_in_load: set[str] = set()
         self._started_ns = time.time_ns()
-        self._queue = LoadQueue(self._load)
+        self._queue = LoadQueue(self._load, self._wants_process)
         self._stopping, self._one_harm = threading.Event(), threading.RLock()
 
     def start(self, *chores: Callable[[], None]) -> None:
@@ -236,6 +236,10 @@ class ModelManager:
             self._failed(spec, failures, before)
         self.store.end_download(name)
         return any(failure.stage != "check" and failure.kind in _OF_OVERLAPS for failure in failures)
+
+    def _wants_process(self, name: str) -> bool:
+        spec = self._wanted.get(name)
+        return bool(spec and spec.wants_process)
 
     def _is_still_wanted(self, spec: ModelSpec) -> bool:
         wanted = self._wanted.get(spec.name)
