@@ -45,6 +45,8 @@ class Loadbay(TorchServe):
         folder = home / "source"
         folder.mkdir()
         entries = {model.name: self._entry(model) for model in self.models}
+        if self.settings.continuous:  # A model may take every slot, as it does on the other servers.
+            entries = {name: entry | {"max_queue": self.settings.batch} for name, entry in entries.items()}
         config = self.frontend_keys() | {"continuousBatching": self.settings.continuous, "models": entries}
         if self.settings.memory_budget:
             config["loadbay"] = {"memory_budget": self.settings.memory_budget}
