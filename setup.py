@@ -43,7 +43,7 @@ setup(
             "transformers>=5",
         ],
         "demo": ["filelock", "huggingface-hub", "openai", "requests", "scikit-image", "transformers>=5"],
-        "hf": ["av", "huggingface-hub>=2.4", "soundfile", "soxr", "transformers>=5.27"],
+        "hf": ["av", "huggingface-hub>=2.4", "soxr", "transformers>=5.27"],
         "llm": [
             "deepspeed>=0.20",
             "filelock",
@@ -72,6 +72,7 @@ setup(
             "ruff",
             "selenium",
             "setuptools",
+            "soundfile",
             "tritonclient[http]",
             "types-psutil",
             "types-PyYAML",

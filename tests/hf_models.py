@@ -97,8 +97,8 @@ def owl(folder):
     return save(folder, tf.OwlViTForObjectDetection, settings, tokenizer(), processor)
 
 
-def segformer(folder):
-    settings = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+def segformer(folder, **settings):
+    settings |= {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
     processor = tf.SegformerImageProcessorPil(size=_SQUARE)
     return save(folder, tf.SegformerForSemanticSegmentation, settings | {"decoder_hidden_size": 8}, processor)
 
@@ -172,6 +172,21 @@ def wav2vec(folder, head):
     letters = ["<pad>", "|", *string.ascii_uppercase]
     (folder / "vocab.json").write_text(json.dumps({one: at for at, one in enumerate(letters)}))
     tf.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
+    return folder
+
+
+def whisper(folder):
+    words = tf.WhisperTokenizer({letter: at for at, letter in enumerate(string.ascii_lowercase)}, [])
+    words.add_special_tokens({"additional_special_tokens": ["<|startoftranscript|>", "<|notimestamps|>"]})
+    end, start, plain = words.convert_tokens_to_ids(
+        ["<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"]
+    )
+    ids = {"eos_token_id": end, "pad_token_id": end, "bos_token_id": end, "decoder_start_token_id": start}
+    settings = {"vocab_size": plain + 1502, "d_model": 8, "begin_suppress_tokens": None, **ids}
+    for half in ("encoder", "decoder"):
+        settings |= {f"{half}_layers": 1, f"{half}_attention_heads": 1, f"{half}_ffn_dim": 8}
+    save(folder, tf.WhisperForConditionalGeneration, settings, words, tf.WhisperFeatureExtractor())
+    tf.GenerationConfig(no_timestamps_token_id=plain, **ids).save_pretrained(folder)
     return folder
 
 

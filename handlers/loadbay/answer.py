@@ -10,6 +10,7 @@ import orjson
 from loadbay.model import Response
 
 TOKENS_HEADER = "X-Prompt-Tokens"
+TRUNCATED_HEADER = "X-Truncated"
 _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SET_BY_FRONTEND = {"ts_stream_next", "content-length", "transfer-encoding"}

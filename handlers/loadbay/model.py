@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import codecs
 import inspect
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from email.message import Message
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
+
+_UTF_8 = "utf-8"
+# Python has these codecs too. They are no charsets, and some take quadratic time.
+_NOT_CHARSETS = {"idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined"}
 
 
 class BadRequest(Exception):
@@ -58,6 +64,9 @@ class Request:
     `body` is bytes, text, or data to send as JSON. `files` holds a form's or a gRPC call's fields.
     """
 
+    was_cut = False
+    """Whether the task has read only a part of it, which the answer then says in a header."""
+
     def __init__(
         self,
         body: Any = b"",
@@ -73,6 +82,8 @@ class Request:
             headers = {"content-type": implied, **(headers or {})}
         self.headers = headers if isinstance(headers, Headers) else Headers(headers or {})
         self.files: Mapping[str, bytes] = files or {}
+        self.charset = _UTF_8 if implied or files else _declared_charset(self.headers.get("content-type", ""))
+        """Of `body`, in lower case. A form's fields are UTF-8."""
 
     @cached_property
     def body(self) -> bytes:
@@ -83,11 +94,15 @@ class Request:
 
     @cached_property
     def text(self) -> str:
-        """The body as UTF-8 text."""
+        """The body as text: in the charset that its content type names, or else in UTF-8."""
         try:
-            return self.body.decode("utf-8-sig")
+            if codecs.lookup(self.charset).name not in _NOT_CHARSETS:
+                return self.body.decode(self.charset).removeprefix("\N{BYTE ORDER MARK}")
         except UnicodeError as error:
-            raise BadRequest(f"The body is not UTF-8 text: {error}.") from None
+            raise BadRequest(f"The body is not {self.charset.upper()[:80]} text: {error}.") from None
+        except (LookupError, ValueError):
+            pass
+        raise BadRequest(f"The charset `{self.charset[:80]}` is not known. Send UTF-8.")
 
     def json(self) -> Any:
         """The body parsed as JSON."""
@@ -97,6 +112,8 @@ class Request:
     def _data(self) -> Any:
         if self._is_data:
             return self._given
+        if self.charset != _UTF_8:
+            return Request(self.text.encode(errors="surrogatepass")).json()
         if has_too_many_containers(self.body):
             raise BadRequest(
                 f"JSON of this size may hold at most {most_containers(self.body):,} lists and objects. "
@@ -114,6 +131,14 @@ class Request:
             raise BadRequest(
                 f"The body is not valid JSON: {error}." if self.body else "The body is empty."
             ) from None
+
+
+def _declared_charset(content_type: str) -> str:
+    if "charset" not in content_type.lower():
+        return _UTF_8
+    message = Message()
+    message["content-type"] = content_type
+    return message.get_content_charset() or _UTF_8
 
 
 class Response:

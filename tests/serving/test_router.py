@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.archives import WARMUP, failure_of
@@ -70,3 +72,27 @@ def test_report_says_which_models_are_unverified(pair):
     assert [entry["warmup"] for entry in report["models"].values()] == ["unverified", "passed"]
     assert report["models"]["a"].items() >= {"backend": "torchscript", "device": "cpu", "bytes": 16}.items()
     assert report["workers"][0]["models"] == {"a": "ready", "b": "ready"}
+
+
+def test_a_json_body_may_name_its_model(pair):
+    pair.config("loadbay: {default: double}")
+    client, named = pair.client(), {"model": "triple", "x": ONE}
+    assert client.post("", json=named).json() == [[3, 3]]
+    headers = {"Content-Type": "application/json; charset=utf-16le"}
+    assert client.post("", json.dumps(named).encode("utf-16le"), headers=headers).json() == [[3, 3]]
+    assert client.post("", b'{"\\u006dodel": "triple", "x": [[1, 1]]}').json() == [[3, 3]]
+    assert client.post("double", json=named).json() == [[2, 2]]
+    assert client.post("", json={"model": "tripel", "x": ONE}).status_code == 404
+
+
+def test_a_default_class_gets_a_json_model_that_names_no_model(pair):
+    (pair.folder / "cars.py").write_text(
+        "from loadbay import Model\n\nclass Echo(Model):\n"
+        "    def preprocess(self, request):\n        return request.json()\n"
+    )
+    pair.config(
+        "loadbay: {default: cars}\nmodels: {cars: {class: 'cars:Echo'}, triple: {path: nested/triple.pt}}"
+    )
+    client = pair.client()
+    assert client.post("", json={"model": "Focus"}).json() == {"model": "Focus"}
+    assert client.post("", json={"model": "triple", "x": ONE}).json() == [[3, 3]]

@@ -310,7 +310,7 @@ def test_a_second_input_is_refused_and_a_note_is_not(archive):
         reply = client.post(name, **request)
         assert (reply.status_code, "would ignore" in reply.text) == (400, True), request.keys()
     wanted = client.post("m", PNG).json()
-    assert client.post("m", files={"data": PNG, "note": "a cat", "id": "x" * 400}).json() == wanted
-    assert client.post("m", json={"image": first, "request_id": 7, "tags": ["cat"]}).json() == wanted
-    assert client.post("t", files={"data": "[[1, 2]]", "note": "x"}).json() == [[2, 4]]
+    assert client.post("m", files={"data": PNG, "id": "x" * 400}).json() == wanted
+    assert client.post("m", json={"image": first, "request_id": 7}).json() == wanted
+    assert client.post("t", files={"data": "[[1, 2]]", "user": "x"}).json() == [[2, 4]]
     assert client.post("both", files={"data": PNG, "data2": OTHER_PNG}).status_code == 200

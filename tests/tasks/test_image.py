@@ -48,7 +48,7 @@ def test_every_way_to_send_an_image_gives_the_same_input(pixels):
     png = saved(PHOTO)
     text = b64encode(png).decode()
     bodies = [text, encodebytes(png), f"data:image/png;base64,{text}", {"image": text}, json.dumps(text)]
-    for found in [*map(pixels, bodies), pixels(files={"image": png, "note": b"x"})]:
+    for found in [*map(pixels, bodies), pixels(files={"image": png, "request_id": b"x"})]:
         assert torch.equal(found, pixels(png))
 
 

@@ -44,7 +44,7 @@ def read_binary_protocol(request):
         (b'{"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": %b}]}', read_tensors),
         (b'{"inputs": %b}', read_binary_protocol),
         (b'{"text": %b}', text_or_json),
-        (b'{"image": %b}', lambda request: read_image(request, "RGB", 8)),
+        (b'{"image": %b}', lambda request: read_image(request, 8)),
         (b'{"a\\\\": "\\"", "messages": %b}', Request.json),
     ],
     ids=["tensor", "protocol", "binary-protocol", "text", "image", "class"],

@@ -35,9 +35,14 @@ GENERATION: Mapping[str, Any] = {
 }
 """What `generate_kwargs` may hold."""
 
+_MOST_BEAM_TOKENS = 8192
+_OTHER_NAMES = {"truncate": "truncation", "generation_parameters": "generate_kwargs"}
+_TRUNCATIONS = {"do_not_truncate": False, "drop_rows_to_fit": True, "only_first": True}
+
+_CUTS = {"truncation": bool}
 _GENERATES = {"generate_kwargs": dict[str, Any]}
 _CHAT = {"max_new_tokens": Count, "return_full_text": bool, "stop_sequence": Word, **_GENERATES}
-_SCORES = {"top_k": Count, "function_to_apply": Literal["softmax", "sigmoid", "none"]}
+SCORES = {"top_k": Count, "function_to_apply": Literal["softmax", "sigmoid", "none"]}
 _ZERO_SHOT = {"candidate_labels": Words, "hypothesis_template": Template}
 
 
@@ -56,13 +61,16 @@ PIPELINE_TASKS = {
             "aggregation_strategy": Literal["none", "simple", "first", "average", "max"],
             "ignore_labels": list[Word],
             "stride": Annotated[int, Field(ge=0, le=256)],
+            **_CUTS,
         },
     ),
-    "zero-shot-classification": PipelineTask("text", {**_ZERO_SHOT, "multi_label": bool}),
-    "fill-mask": PipelineTask("text", {"top_k": Count, "targets": Words}),
-    "feature-extraction": PipelineTask("text", {"truncation": bool}),
-    "text-to-audio": PipelineTask("text", _GENERATES),
-    "table-question-answering": PipelineTask("table", {"sequential": bool, "truncation": bool}),
+    "zero-shot-classification": PipelineTask("text", {**_ZERO_SHOT, "multi_label": bool, **_CUTS}),
+    "fill-mask": PipelineTask("text", {"top_k": Count, "targets": Words, **_CUTS}),
+    "feature-extraction": PipelineTask("text", _CUTS),
+    "text-to-audio": PipelineTask("text", _GENERATES | _CUTS),
+    "table-question-answering": PipelineTask(
+        "table", {"sequential": bool, "padding": Literal["do_not_pad", "longest", "max_length"], **_CUTS}
+    ),
     "decision": PipelineTask("questions"),
     "object-detection": PipelineTask("image", {"threshold": Fraction}),
     "zero-shot-object-detection": PipelineTask(
@@ -90,7 +98,11 @@ PIPELINE_TASKS = {
     "keypoint-matching": PipelineTask("image pair", {"threshold": Fraction}),
     "document-question-answering": PipelineTask(
         "document",
-        {"handle_impossible_answer": bool, **dict.fromkeys(["top_k", "max_answer_len"], Count)},
+        {
+            "handle_impossible_answer": bool,
+            "lang": Annotated[str, Field(pattern=r"^[a-z][a-z_+]{0,99}$")],
+            **dict.fromkeys(["top_k", "max_answer_len", "max_seq_len", "doc_stride"], Count),
+        },
     ),
     "image-text-to-text": PipelineTask("chat", _CHAT),
     "any-to-any": PipelineTask("chat", _CHAT),
@@ -99,28 +111,49 @@ PIPELINE_TASKS = {
         {
             "return_timestamps": bool | Literal["word", "char"],
             "return_language": bool,
-            "chunk_length_s": Annotated[float, Field(ge=1, le=600)],
+            "chunk_length_s": Annotated[float, Field(ge=1, le=60)],
             "stride_length_s": Seconds,
             **_GENERATES,
         },
     ),
-    "audio-classification": PipelineTask("audio", _SCORES),
-    "zero-shot-audio-classification": PipelineTask("audio", _ZERO_SHOT),
-    "video-classification": PipelineTask("video", _SCORES),
+    "audio-classification": PipelineTask("audio", SCORES | _CUTS),
+    "zero-shot-audio-classification": PipelineTask("audio", _ZERO_SHOT | _CUTS),
+    "video-classification": PipelineTask("video", SCORES),
 }
+
+TASKS_THAT_CUT_TEXT = tuple(
+    name
+    for name, task in PIPELINE_TASKS.items()
+    if "truncation" in task.parameters and task.inputs != "audio"
+)
 
 
 def valid_parameters(task: str, given: Mapping[Any, Any]) -> dict[str, Any]:
     """The parameters as the pipeline takes them, or a `ValueError` whose text is a sentence."""
-    valid = _valid(given, PIPELINE_TASKS[task].parameters, f"The task {task}")
-    if "generate_kwargs" in valid:
-        valid["generate_kwargs"] = _valid(valid["generate_kwargs"], GENERATION, "`generate_kwargs`")
-    return valid
+    types = PIPELINE_TASKS[task].parameters
+    # Hugging Face's client puts these beside the other parameters.
+    loose = {
+        name: GENERATION[name] for name in GENERATION if name not in types and "generate_kwargs" in types
+    }
+    valid = checked_parameters(given, {**types, **loose}, f"The task {task}")
+    generation = checked_parameters(valid.pop("generate_kwargs", {}), GENERATION, "`generate_kwargs`")
+    if twice := [name for name in GENERATION if name in generation and name in valid]:
+        raise ValueError(f"`{twice[0]}` is given both in `generate_kwargs` and beside it.")
+    generation |= {name: valid.pop(name) for name in loose if name in valid}
+    if generation.get("num_beams", 1) * (valid | generation).get("max_new_tokens", 1) > _MOST_BEAM_TOKENS:
+        raise ValueError(f"`num_beams` times `max_new_tokens` may be at most {_MOST_BEAM_TOKENS:,}.")
+    return valid | {"generate_kwargs": generation} if generation else valid
 
 
-def _valid(given: Mapping[Any, Any], types: Mapping[str, Any], owner: str) -> dict[str, Any]:
+def checked_parameters(given: Mapping[Any, Any], types: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    """The values as their types, without the nulls, or a `ValueError` whose text is a sentence."""
     valid = {}
-    for name, value in given.items():
+    for sent, value in given.items():
+        name = _OTHER_NAMES[sent] if _OTHER_NAMES.get(sent) in types else sent
+        if name != sent and given.get(name) is not None and value not in (None, given[name]):
+            raise ValueError(f"Send either `{name}` or `{sent}`, not both.")
+        if name == "truncation" and isinstance(value, str):
+            value = _TRUNCATIONS.get(value, value)
         if name not in types:
             advice = did_you_mean(str(name), types) or f" It takes {listed(types) if types else 'none'}."
             raise ValueError(f"{owner} has no parameter `{str(name)[:80]}`.{advice}")

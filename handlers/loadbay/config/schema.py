@@ -23,7 +23,7 @@ from pydantic_core import PydanticKnownError
 
 from loadbay.backends.registry import names as backend_names
 from loadbay.config.document import Document
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.config.pipeline_tasks import PIPELINE_TASKS, TASKS_THAT_CUT_TEXT
 from loadbay.config.urls import is_url, url_under
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -121,7 +121,8 @@ TASK_KEYS: dict[str, tuple[TaskName, ...]] = {
     "labels": ("image-classification", "text-classification"),
     "top_k": ("image-classification", "text-classification"),
     **dict.fromkeys(["size", "resize", "interpolation", "mean", "std"], ("image-classification",)),
-    **dict.fromkeys(["tokenizer", "max_length"], (*TEXT_TASKS, "text-generation")),
+    "tokenizer": (*TEXT_TASKS, "text-generation"),
+    "max_length": (*TEXT_TASKS, "text-generation", *TASKS_THAT_CUT_TEXT),
     **dict.fromkeys(
         ["max_new_tokens", "cache_tokens", "echo", "checkpoint", "ds_config"], ("text-generation",)
     ),

@@ -27,7 +27,7 @@ TASK_PACKAGES = {
     "image-classification": {"numpy": "numpy", "PIL": "pillow"},
     **dict.fromkeys(TEXT_TASKS, {"tokenizers": "tokenizers"}),  # noqa: RUF024 (nothing changes it)
     **{
-        name: dict.fromkeys(["soundfile", "soxr"], "loadbay[hf]")
+        name: dict.fromkeys(["av", "soxr"], "loadbay[hf]")
         for name, task in PIPELINE_TASKS.items()
         if task.inputs == "audio"
     },

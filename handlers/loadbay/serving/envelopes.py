@@ -9,18 +9,20 @@ from abc import ABC, abstractmethod
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
 from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
-from loadbay.answer import Answer
+from loadbay.answer import TRUNCATED_HEADER, Answer
 from loadbay.config import ModelSpec
 from loadbay.model import BadRequest, Request
 from loadbay.serving.calls import Call
 from loadbay.tasks.bodies import BODY_FIELDS, UNTYPED
-from loadbay.tasks.formats.oip import JSON_LENGTH
+from loadbay.tasks.fields import known_fields
+from loadbay.tasks.formats.oip import JSON_LENGTH, check_fields
 
 MAX_INSTANCES = 1024
 _OF_THE_BODY = ("content-type", "content-length", JSON_LENGTH.lower())
@@ -59,6 +61,13 @@ class Envelope(ABC):
     def close(self, answers: Sequence[Answer]) -> Answer:
         """The answers to `requests`, none of them an error, as one."""
 
+    def answer(self, answers: Sequence[Answer]) -> Answer:
+        """What `close` gives, with the header that says so if any instance was cut."""
+        closed = self.close(answers)
+        if any(TRUNCATED_HEADER in one.headers for one in answers):
+            return replace(closed, headers={**closed.headers, TRUNCATED_HEADER: "true"})
+        return closed
+
     def _form(self, fields: Mapping[str, bytes]) -> Request:
         names = [*BODY_FIELDS, *(fields if len(fields) == 1 else ())]
         return Request(next((fields[name] for name in names if name in fields), b""), self._headers, fields)
@@ -76,6 +85,16 @@ def find_envelope(call: Call, name: str | None, version: str) -> Envelope | None
     return None
 
 
+def model_in_json(request: Request) -> tuple[str, dict[str, Any]]:
+    """The `model` that a JSON object names, if it does, and the object without it."""
+    body = request.body
+    if request.charset == "utf-8" and b'"model"' not in body and b"\\u006" not in body:
+        return "", {}  # Most bodies need no parsing to tell. Each letter's escape starts with \u006.
+    data = _json_object(request)
+    name = data.pop("model", None)
+    return name.strip() if isinstance(name, str) else "", data
+
+
 class Instances(Envelope):
     """`{"instances": [...]}` in and `{"predictions": [...]}` out, for Vertex AI and KServe v1."""
 
@@ -88,6 +107,7 @@ class Instances(Envelope):
         self.rest, self._adds_dimension = data, False
 
     def requests(self, spec: ModelSpec | None) -> list[Request]:
+        known_fields(self.rest, ["instances", "parameters"])
         if self._parameters:
             raise BadRequest(
                 "`parameters` takes only `model`. Put a model's own parameters in each instance."
@@ -136,10 +156,14 @@ class Tensors(Envelope):
         self._labels = {"model_name": spec.name if spec else "", **self._labels}
         if self._over_grpc and not (inputs and all(one.get("data") for one in inputs)):
             raise BadRequest(_NO_CONTENTS)
-        if not inputs or any(one.get("datatype") != "BYTES" for one in inputs):
+        is_for_module = spec and spec.task == "tensor" and not spec.class_
+        are_tensors = is_for_module and not any(one.get("name") in BODY_FIELDS for one in inputs)
+        if not inputs or are_tensors or any(one.get("datatype") != "BYTES" for one in inputs):
             # Bytes keep the infinities, which JSON would turn into null.
             in_bytes = {"parameters": {"binary_data_output": True}} if self._over_grpc else {}
-            return [Request({**self.rest, **in_bytes}, self._headers)]
+            inputs = [_with_texts(one) for one in inputs] if self._over_grpc else inputs
+            return [Request({**self.rest, **in_bytes, "inputs": inputs}, self._headers)]
+        check_fields(self.rest, outputs=["output"])
         columns = {str(one.get("name")): self._elements(one) for one in inputs}
         if len(columns) < len(inputs) or len(set(map(len, columns.values()))) > 1:
             raise BadRequest("`BYTES` inputs need different names, and the same number of elements.")
@@ -158,6 +182,13 @@ class Tensors(Envelope):
     def _elements(self, tensor: Mapping[str, Any]) -> list[bytes]:
         elements = _counted(tensor.get("data"), "The `data` of a `BYTES` input")
         return [_decoded(one) if self._over_grpc else _as_field(one) for one in elements]
+
+
+def _with_texts(tensor: dict[str, Any]) -> dict[str, Any]:
+    """A `BYTES` input that came over gRPC, as it would be in JSON."""
+    if tensor.get("datatype") != "BYTES":
+        return tensor
+    return {**tensor, "data": [Request(_decoded(one)).text for one in tensor["data"]]}
 
 
 def bytes_tensor(name: str, elements: Sequence[Any]) -> dict[str, Any]:
@@ -195,7 +226,7 @@ def _json_object(request: Request) -> dict[str, Any]:
     if request.headers.media_type in UNTYPED or request.headers.media_type.endswith(("/json", "+json")):
         with suppress(BadRequest):
             # A copy, since a task takes a request that has been parsed for one that a class has read.
-            if isinstance(data := Request(request.body).json(), dict):
+            if isinstance(data := Request(request.body, request.headers, request.files).json(), dict):
                 return data
     return {}
 

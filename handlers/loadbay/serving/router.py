@@ -8,7 +8,7 @@ from loadbay.model import BadRequest
 from loadbay.scheduling.job import Job
 from loadbay.serving.archive_versions import is_handler, members, releases
 from loadbay.serving.calls import FORM_ADVICE, Call
-from loadbay.serving.envelopes import Envelope, Tensors, find_envelope
+from loadbay.serving.envelopes import Envelope, Tensors, find_envelope, model_in_json
 from loadbay.serving.openai.errors import openai_error
 from loadbay.serving.openai.routes import OpenAI
 from loadbay.serving.pending import Gathered, Pending, Routed
@@ -75,6 +75,12 @@ class Router:
             if is_for_handler and (named == otherwise or named not in self._models):
                 return otherwise, call, envelope
             return named, call.without_model_field(), envelope
+        named, rest = model_in_json(call.request)
+        if named and named != otherwise:
+            if named in self._models:
+                return named, call.with_body(rest), envelope
+            if not self._runs_users_code(otherwise):  # To such code, `model` may be data.
+                return named, call, envelope
         if envelope and envelope.model and not call.names.attribute:
             # A client of several models names each, and a handler would take that input for one more tensor.
             is_choice = envelope.model != otherwise or (
@@ -89,6 +95,11 @@ class Router:
         return name in self._models and all(
             is_handler(self._models[one]) for one in members(name, self._models)
         )
+
+    def _runs_users_code(self, route: str | None) -> bool:
+        name = (route or "").partition("/")[0]
+        slots = [self._models[one] for one in members(name, self._models)] if name in self._models else []
+        return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
 
     def _open_envelope(self, call: Call) -> Envelope | None:
         may_be_enveloped = self._envelope or call.transport == "oip"
@@ -112,7 +123,7 @@ class Router:
             return name, bad_request(FORM_ADVICE)
         if envelope:
             jobs = [Job(name, request) for request in envelope.requests(slot.spec)]
-            return name, Gathered(jobs, partial(_describe_error, call), envelope.close)
+            return name, Gathered(jobs, partial(_describe_error, call), envelope.answer)
         return name, Pending(Job(name, call.request), partial(_describe_error, call))
 
     def _predict_with_version(self, route: str, call: Call) -> Routed:

@@ -1,6 +1,7 @@
 """The `image-classification` task."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from io import BytesIO
 from typing import Any
@@ -9,17 +10,23 @@ import numpy as np
 import torch
 from PIL import Image
 
+from loadbay.answer import Answer, encode
 from loadbay.config import ModelSpec
+from loadbay.config.pipeline_tasks import SCORES, checked_parameters
 from loadbay.failures import Failure
-from loadbay.model import Model, Request
+from loadbay.model import BadRequest, Model, Request
+from loadbay.tasks.bodies import noting_a_cut
 from loadbay.tasks.classification import TopClasses, logit_rows
 from loadbay.tasks.fields import is_read_by_class
 from loadbay.tasks.forward import call
-from loadbay.tasks.image_input import read_image
+from loadbay.tasks.image_input import decode_image, is_animation, read_image
 from loadbay.tasks.precision import Precision
 from loadbay.tasks.signature import parameters, unfilled
 from loadbay.tasks.task import Task
-from loadbay.tasks.warmup import batching_agrees, sample_file, verify_model
+from loadbay.tasks.warmup import batching_agrees, keeps, sample_file, verify_model
+
+# A request's parameters pass from step to step as this attribute of its tensors.
+_PARAMETERS = "loadbay_parameters"
 
 
 class ImageClassification(Task):
@@ -32,6 +39,7 @@ class ImageClassification(Task):
         self._mean = torch.tensor(spec.mean, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
         self._std = torch.tensor(spec.std, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
         self._can_batch = False
+        self._takes_parameters = True
         self._precision = Precision()
 
     def obstacle(self, module: Any) -> str | None:
@@ -46,10 +54,26 @@ class ImageClassification(Task):
 
     def preprocess(self, request: Request) -> torch.Tensor:
         """A normalised [channels, size, size] tensor."""
+        edge, lenient = self.spec.resize or self.spec.size * 256 // 224, is_read_by_class(self, request)
+        image, given = read_image(request, edge, lenient=lenient)
+        parameters = self._valid(given) if given and not lenient else {}
+        request.was_cut = is_animation(image)
+        pixels = self._to_pixels(decode_image(image, "RGB" if len(self._mean) == 3 else "L"), edge)
+        setattr(pixels, _PARAMETERS, parameters)
+        return pixels
+
+    def _valid(self, given: Any) -> dict[str, Any]:
+        if not isinstance(given, Mapping):
+            raise BadRequest("`parameters` is a JSON object.")
+        if not self._takes_parameters:
+            raise BadRequest("This model's class makes its own scores, so it takes no `parameters`.")
+        try:
+            return checked_parameters(given, SCORES, f"The task {self.spec.task}")
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+
+    def _to_pixels(self, image: Image.Image, edge: int) -> torch.Tensor:
         size = self.spec.size
-        edge = self.spec.resize or size * 256 // 224
-        mode = "RGB" if len(self._mean) == 3 else "L"
-        image = read_image(request, mode, edge, lenient=is_read_by_class(self, request))
         if self.processing.to_pixels:
             return self.processing.to_pixels(image).to(self.device)
         width, height = (side * edge // min(image.size) for side in image.size)
@@ -67,13 +91,19 @@ class ImageClassification(Task):
         outputs: dict[int, torch.Tensor] = {}
         for group in groups.values():
             outputs.update(zip(group, self._run(module, [inputs[index] for index in group]), strict=True))
+        for index, image in enumerate(inputs):
+            setattr(outputs[index], _PARAMETERS, getattr(image, _PARAMETERS, {}))
         return [outputs[index] for index in range(len(inputs))]
 
     def postprocess(self, output: Any) -> Any:
-        return self._top_classes(output)
+        return self._top_classes(output, **getattr(output, _PARAMETERS, {}))
+
+    def answer(self, result: Any, request: Request) -> Answer:
+        return noting_a_cut(encode(result), request)
 
     @torch.inference_mode()
     def warm_up(self, model: Model) -> bool:
+        self._takes_parameters = keeps(model, "inference") and keeps(model, "postprocess")
         samples = [_noise(seed) for seed in range(3)]
         verified = (verify := partial(verify_model, self, model, self._sample_file, samples[0]))()
         self._top_classes.activation.look_for_sigmoid(model.module, verify)

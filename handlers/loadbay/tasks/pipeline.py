@@ -1,24 +1,31 @@
 """The tasks that run through `transformers.pipeline`, in the form of Hugging Face's own endpoints."""
 
 import re
+import wave
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from io import BytesIO
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from loadbay.answer import Answer, encode
 from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
-from loadbay.failures import summary
+from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.model import BadRequest, Model, Request
-from loadbay.tasks.bodies import BODY_FIELDS, require_body
+from loadbay.tasks.bodies import BODY_FIELDS, noting_a_cut, require_body
 from loadbay.tasks.fields import is_read_by_class, known_fields, one_of
+from loadbay.tasks.fitting import run_as_given, run_fitted
+from loadbay.tasks.fitting.run import MAX_ANSWER_VALUES, Run, refuse_over, with_each
+from loadbay.tasks.fitting.token_limits import positions_of
 from loadbay.tasks.media_input import Sound
-from loadbay.tasks.pipeline_inputs import READERS
+from loadbay.tasks.pipeline_inputs import read_inputs
 from loadbay.tasks.task import Task
 from loadbay.tasks.texts import text_or_json
 from loadbay.tasks.warmup import keeps, probe_passes, run_sample, sample_file
@@ -27,12 +34,19 @@ MAX_PAIRS = 1024
 
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*["{\[]')
 _ABOUT_THE_INPUT = re.compile(r"\b(sizes?|shapes?|dimensions?)\b|out of range", re.IGNORECASE)
+_TRUNCATION = ("truncate", "truncation")
+# huggingface_hub's InferenceClient, which reads two tasks' answers in other forms than the pipelines give.
+_HUB_CLIENT = re.compile(r"\bhf_hub/[1-9]")
+_NOT_NUMBERS = "The model's output holds NaN or infinity."
 
 
 @dataclass(frozen=True)
 class Call:
     inputs: Any
     parameters: dict[str, Any]
+    request: Request | None = None
+    is_read: bool = True
+    """Whether the inputs have the task's own form, and not one that a class has given them."""
 
 
 class Pipeline(Task):
@@ -44,10 +58,21 @@ class Pipeline(Task):
         self._defaults = {} if spec.class_ else valid_parameters(spec.task, spec.options)
         self._sample_file = sample_file(spec)
 
+    def adapt_to(self, module: Any) -> None:
+        if not _is_pipeline(module):
+            return
+        module.model.register_forward_hook(_refuse_nan)
+        positions = positions_of(module.model)
+        if self.spec.max_length and positions and self.spec.max_length > positions:
+            message = f"`max_length` is {self.spec.max_length}, but the model has {positions} positions."
+            where = self.spec.where("max_length")
+            raise LoadError(Failure(Kind.CONFIG_INVALID, message, hint="Lower it.", where=where))
+
     def preprocess(self, request: Request) -> Call:
         inputs, given = self._read(request)
-        if not isinstance(given, Mapping):
-            raise BadRequest("`parameters` is a JSON object.")
+        given.pop("model", None)  # Hugging Face's client repeats the URL there, and a document's words.
+        if "word_boxes" in given and isinstance(inputs, Mapping) and "word_boxes" not in inputs:
+            inputs = {**inputs, "word_boxes": given.pop("word_boxes")}
         try:
             parameters = self._defaults | valid_parameters(self.spec.task, given)
         except ValueError as error:
@@ -57,14 +82,29 @@ class Pipeline(Task):
                 raise BadRequest('This task needs "parameters": {"candidate_labels": [...]}.')
             if isinstance(inputs, list) and len(inputs) * len(parameters["candidate_labels"]) > MAX_PAIRS:
                 raise BadRequest(f"A request holds at most {MAX_PAIRS:,} pairs of an input and a label.")
-        return Call(READERS[self._task.inputs](inputs), parameters)
+        inputs, request.was_cut = read_inputs(self._task.inputs, inputs)
+        return Call(inputs, parameters, request)
 
     def inference(self, module: Any, inputs: list[Any]) -> list[Any]:
         """One request at a time, since padding changes many pipelines' answers."""
         return [self._run(module, one if isinstance(one, Call) else self._call_of(one)) for one in inputs]
 
     def postprocess(self, output: Any) -> Any:
-        return _with_each(output, _plain)
+        return with_each(output, _plain)
+
+    def answer(self, result: Any, request: Request) -> Answer:
+        is_hub_client = _HUB_CLIENT.search(request.headers.get("user-agent", ""))
+        wants_sound = is_hub_client or request.headers.get("accept", "").startswith("audio/")
+        match result:
+            case {"sequence": _, "labels": labels, "scores": scores} if is_hub_client:
+                answer = encode(
+                    [{"label": one, "score": score} for one, score in zip(labels, scores, strict=True)]
+                )
+            case {"audio": samples, "sampling_rate": int(rate)} if wants_sound:
+                answer = Answer(_as_wav(samples, rate), "audio/wav")
+            case _:
+                answer = encode(result)
+        return noting_a_cut(answer, request)
 
     def warm_up(self, model: Model) -> bool:
         if self._sample_file:
@@ -78,7 +118,7 @@ class Pipeline(Task):
         run_sample(self.spec, lambda: self._run(model.module, sample))
         return True
 
-    def _read(self, request: Request) -> tuple[Any, Any]:
+    def _read(self, request: Request) -> tuple[Any, dict[Any, Any]]:
         """The request's inputs, not yet decoded, and its parameters."""
         lenient, kind = is_read_by_class(self, request), self._task.inputs
         names = ["inputs", *([kind] if kind in ("text", "image", "audio", "video") else [])]
@@ -92,33 +132,48 @@ class Pipeline(Task):
         if kind == "text":
             data = text_or_json(request)
         else:
-            data = request.json() if _JSON_START.match(require_body(request)) else request.body
+            is_json = _JSON_START.match(require_body(request)) or request.charset.startswith("utf-16")
+            data = request.json() if is_json else request.body
         if not isinstance(data, Mapping) or data.keys().isdisjoint(names):
-            return data, parameters
-        fields = known_fields(data, [*names, "parameters"], lenient=lenient)
-        if not lenient and (misplaced := [name for name in self._task.parameters if name in data]):
+            return data, _as_parameters(parameters)
+        misplaced = [name for name in self._task.parameters if name in data and name not in _TRUNCATION]
+        if misplaced and not lenient:
             raise BadRequest(f"`{misplaced[0]}` belongs in `parameters`.")
-        return one_of(fields, *names), one_of({"a form": parameters, **fields}, "parameters", "a form")
+        fields = known_fields(data, [*names, "parameters", *_TRUNCATION], lenient=lenient)
+        parameters = _as_parameters(one_of({"a form": parameters, **fields}, "parameters", "a form"))
+        for name in fields.keys() & _TRUNCATION:
+            if parameters.setdefault(name, fields[name]) != fields[name]:
+                raise BadRequest(f"`{name}` has one value in `parameters`, and another beside it.")
+        return one_of(fields, *names), parameters
 
     def _call_of(self, inputs: Any) -> Call:
         """For a class whose own `preprocess` gives a text or an image. A string is never opened."""
-        return Call(READERS[self._task.inputs](inputs) if isinstance(inputs, str | bytes) else inputs, {})
+        each = inputs if isinstance(inputs, list) and self._task.inputs == "text" else [inputs]
+        if all(isinstance(one, str | bytes) for one in each):
+            return Call(read_inputs(self._task.inputs, inputs)[0], {})
+        return Call(inputs, {}, is_read=False)
 
     def _run(self, pipeline: Any, call: Call) -> Any:
-        def resampled(value: Any) -> Any:
-            if isinstance(value, Sound) and pipeline.feature_extractor is None:
-                raise BadRequest("This model takes no sound.")
-            return value.at(pipeline.feature_extractor.sampling_rate) if isinstance(value, Sound) else value
-
         if call.parameters.get("generate_kwargs") and not pipeline.model.can_generate():
             raise BadRequest("This model does not generate, so it takes no `generate_kwargs`.")
+        # All three are copied, since pipelines change what they are given, and fitting changes the pipeline.
+        inputs, parameters = (with_each(one, lambda same: same) for one in (call.inputs, call.parameters))
+        may_cut = parameters.pop("truncation", bool(self.spec.max_length))
+        run = Run(copy(pipeline), inputs, parameters, self.spec.max_length, may_cut)
         try:
-            # Both are copied, since pipelines change what they are given.
-            return pipeline(_with_each(call.inputs, resampled), **_with_each(call.parameters, resampled))
+            result = (
+                run_fitted(self.spec.task, run)
+                if call.is_read and _is_pipeline(pipeline)
+                else run_as_given(run)
+            )
         except Exception as error:
             if not _is_refusal(error):
                 raise
             raise BadRequest(f"The pipeline refused this request. It said: {summary(error)[:500]}") from error
+        _check_numbers(result)
+        if call.request and run.was_cut:
+            call.request.was_cut = True
+        return result
 
     def _sample(self, pipeline: Any) -> Call:
         noise = np.random.default_rng(0)
@@ -160,12 +215,42 @@ def _is_refusal(error: Exception) -> bool:
     return isinstance(error, ValueError | LookupError) or type(error).__name__ == "PipelineException"
 
 
-def _with_each(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, Mapping):
-        return {name: _with_each(one, change) for name, one in value.items()}
-    if isinstance(value, list) and value and not isinstance(value[0], float):
-        return [_with_each(one, change) for one in value]
-    return change(value)
+def _is_pipeline(module: Any) -> bool:
+    """A class may have loaded something else that is called like one."""
+    return hasattr(module, "task") and isinstance(getattr(module, "model", None), torch.nn.Module)
+
+
+def _as_parameters(given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise BadRequest("`parameters` is a JSON object.")
+    return dict(given)
+
+
+def _refuse_nan(model: Any, inputs: Any, output: Any) -> None:
+    """A pipeline would turn NaN into the first label, or into finding nothing. Minus infinity is a mask."""
+    for one in output.values() if isinstance(output, Mapping) else [output]:
+        is_floats = isinstance(one, torch.Tensor) and one.is_floating_point() and one.numel()
+        if is_floats and not one.max() < torch.inf:
+            raise FloatingPointError(_NOT_NUMBERS)
+
+
+def _check_numbers(result: Any) -> None:
+    values: list[Any] = []
+    with_each(result, values.append)
+    arrays = [one for one in values if isinstance(one, list | np.ndarray | torch.Tensor)]
+    count = sum(len(one) if isinstance(one, list) else prod(one.shape) for one in arrays)
+    refuse_over(count, MAX_ANSWER_VALUES, "numbers in its answer")
+    if not all(isfinite(one) for one in values if isinstance(one, float | np.floating)):
+        raise FloatingPointError(_NOT_NUMBERS)
+
+
+def _as_wav(samples: Any, rate: int) -> bytes:
+    channels = np.atleast_2d(np.asarray(samples, np.float32))
+    file = BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((len(channels), 2, rate, 0, "NONE", ""))
+        sound.writeframes((channels.T.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
+    return file.getvalue()
 
 
 def _plain(value: Any) -> Any:

@@ -12,15 +12,18 @@ from typing import Any
 from PIL.Image import Image
 
 from loadbay.failures import listed
-from loadbay.model import BadRequest, Request
-from loadbay.tasks.image_input import read_image
-from loadbay.tasks.media_input import Sound, read_sound, read_video
+from loadbay.model import BadRequest
+from loadbay.tasks.fields import known_fields
+from loadbay.tasks.fitting.run import images_in, refuse_over, with_each
+from loadbay.tasks.image_input import MAX_PIXELS, decode_image, decoding_cost, is_animation, open_image
+from loadbay.tasks.media_input import MAX_SAMPLES, Sound, read_sound, read_video
 from loadbay.tasks.texts import MAX_TEXTS, check_texts
 
 MAX_FILES = 8
 MAX_CELLS = 10_000
 
 _USUAL_EDGE = 384
+_ANY_DETAIL = {"detail": "auto"}
 
 
 def _file(value: Any) -> bytes:
@@ -35,11 +38,12 @@ def _file(value: Any) -> bytes:
 
 
 def _image(value: Any) -> Image:
-    return read_image(Request(_file(value)), "RGB", _USUAL_EDGE)
+    return open_image(_file(value), _USUAL_EDGE)
 
 
 def _sound(value: Any) -> Sound:
-    return read_sound(_file(value))
+    """One of a chat's files, which share what a request may hold."""
+    return read_sound(_file(value), MAX_SAMPLES // MAX_FILES)
 
 
 def _text(value: Any) -> str:
@@ -89,18 +93,23 @@ def _word_box(value: Any) -> tuple[str, list[int]]:
 
 def _document(value: Any) -> Any:
     boxes = {"word_boxes": lambda boxes: _list(boxes, _word_box, MAX_CELLS)}
-    return _object(value, {"image": _image, "question": _text}, boxes)
+    document = _object(value, {"image": _image, "question": _text}, boxes)
+    check_texts([document["question"] + "".join(word for word, _ in document.get("word_boxes", []))])
+    return document
 
 
 def _columns(value: Any) -> dict[str, list[str]]:
     columns = list(value.values()) if isinstance(value, Mapping) else []
     if not all(isinstance(one, list) for one in columns) or not 0 < sum(map(len, columns)) <= MAX_CELLS:
         raise BadRequest(f"A `table` maps names to columns, and has from 1 to {MAX_CELLS:,} cells.")
+    check_texts([str(value)])
     return {name: list(map(str, column)) for name, column in value.items()}
 
 
 def _asset(value: Any) -> Image:
-    return _image(value.get("data_base64") if isinstance(value, Mapping) else value)
+    if isinstance(value, Mapping):
+        value = known_fields(value, ["data_base64", "media_type", "mime_type", "type"]).get("data_base64")
+    return _image(value)
 
 
 def _assets(value: Any) -> dict[str, Image]:
@@ -121,7 +130,10 @@ def _part(value: Any) -> dict[str, Any]:
     match value:
         case {"type": "text", "text": text, **others} if not others:
             return {"type": "text", "text": _text(text)}
-        case {"type": "image_url", "image_url": {"url": file}, **others} if not others:
+        case {"type": "image_url", "image_url": {"url": file, **more}, **others} if not others and more in (
+            {},
+            _ANY_DETAIL,
+        ):
             return {"type": "image", "image": _image(file)}
         case {"type": "image" | "audio" as kind, **others} if list(others) in ([kind], ["url"]):
             return {"type": kind, kind: (_image if kind == "image" else _sound)(*others.values())}
@@ -141,19 +153,23 @@ def _prompt(value: Any) -> str:
 
 
 def _chat(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"images": _image(value), "text": ""}
     if not isinstance(value, list):
         return _object(value, {"images": _one_or_more(_image), "text": _prompt})
     contents = (one.get("content") for one in value if isinstance(one, Mapping))
     parts = (part for content in contents if isinstance(content, list) for part in content)
     if sum(isinstance(part, Mapping) and part.get("type") != "text" for part in parts) > MAX_FILES:
         raise BadRequest(f"A chat holds at most {MAX_FILES} files.")
-    return _list(value, _message, MAX_TEXTS)
+    messages = _list(value, _message, MAX_TEXTS)
+    check_texts(["".join(one["role"] + part.get("text", "") for one in messages for part in one["content"])])
+    return messages
 
 
-READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, Callable[[Any], Any]] = {
     "text": _texts,
     "image": _one_or_more(_image),
-    "audio": _sound,
+    "audio": lambda value: read_sound(_file(value)),
     "video": lambda value: read_video(_file(value)),
     "image pair": _image_pair,
     "document": _document,
@@ -161,4 +177,12 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "questions": _questions,
     "chat": _chat,
 }
-"""By the `inputs` of a task in `PIPELINE_TASKS`."""
+
+
+def read_inputs(form: str, value: Any) -> tuple[Any, bool]:
+    """The inputs, and whether an animation among them was cut. `form` is a `PipelineTask`'s `inputs`."""
+    inputs = _READERS[form](value)
+    images = images_in(inputs)  # Only their headers have been read.
+    refuse_over(sum(map(decoding_cost, images)), MAX_PIXELS, "pixels")
+    was_cut = any(map(is_animation, images))
+    return with_each(inputs, lambda one: decode_image(one, "RGB") if isinstance(one, Image) else one), was_cut

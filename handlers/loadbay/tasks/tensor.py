@@ -5,17 +5,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, chain
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from loadbay.answer import Answer, encode
 from loadbay.backends.declared import DeclaredModule
+from loadbay.backends.weights import float_types
 from loadbay.config import ModelSpec, TensorSample
 from loadbay.failures import listed
 from loadbay.model import BadRequest, Model, Request
-from loadbay.tasks.fields import fields_beside, is_read_by_class, refuse_further_input
-from loadbay.tasks.formats import format_of, nested
+from loadbay.tasks.fields import fields_beside, is_read_by_class, known_fields
+from loadbay.tasks.formats import WireFormat, format_of, nested, oip
 from loadbay.tasks.forward import call, in_order, refuse_meta
 from loadbay.tasks.precision import Precision
 from loadbay.tasks.signature import parameters, takes_one_dict, unfilled
@@ -39,6 +42,7 @@ class TensorTask(Task):
         self._names: list[str] = []
         self._lone_output: str | None = None
         self._precision = Precision()
+        self._is_double = False
 
     def obstacle(self, module: Any) -> str | None:
         if self.has_own_preprocess or takes_one_dict(module):
@@ -47,20 +51,22 @@ class TensorTask(Task):
 
     def adapt_to(self, module: Any) -> None:
         self._precision = Precision(module)
+        self._is_double = float_types(module) == [torch.float64]
 
     def preprocess(self, request: Request) -> Any:
         if len(request.files) > 1 and request.body and not is_read_by_class(self, request):
-            refuse_further_input(fields_beside(request, request.body))
+            known_fields(fields_beside(request, request.body), [])
         wire = format_of(request)
         sample = self._sample
+        like = self._sample_for_json() if wire is nested else sample
         if wire is nested and isinstance(sample, tuple) and isinstance(request.json(), Mapping):
-            given = nested.read(Request(in_order(request.json(), self._names)), sample)
+            given = nested.read(Request(in_order(nested.named_inputs(request.json()), self._names)), like)
         else:
-            given = self._match_sample(wire.read(request, sample))
-        tensors = tensors_in(given)
-        if not tensors or not all(tensor.numel() for tensor in tensors):
+            given = self._match_sample(wire.read(request, like))
+        arrays = _arrays_in(given)
+        if not arrays or not all(prod(array.shape) for array in arrays):
             raise BadRequest("The request holds no values, or an empty tensor.")
-        if sample is not None and _types(given) != _types(sample):
+        if sample is not None and _types(given) not in (_types(sample), _types(like)):
             known = "the model takes types as in" if self._is_declared else "warm-up used"
             raise BadRequest(f"The request has {describe(given)}, but {known} {describe(sample)}.")
         return map_tensors(self._to_device, given)
@@ -87,25 +93,24 @@ class TensorTask(Task):
         return map_tensors(lambda tensor: tensor.detach().cpu(), output)
 
     def answer(self, result: Any, request: Request) -> Answer:
-        if not isinstance(result, torch.Tensor) and not _is_tensors_and_numbers(result):
+        wire = _format_or_json(request) if self._is_declared or tensors_in(result) else nested
+        if wire is oip and self._is_declared:
+            result = _with_text_arrays(result)
+        if not _is_tensors_and_numbers(result, with_texts=wire is oip and self._is_declared):
             return encode(result)
-        try:
-            wire = format_of(request)
-        except BadRequest:  # a class's own `preprocess` may accept any format
-            wire = nested
-        if self._lone_output and wire is not nested and isinstance(result, torch.Tensor):
+        if self._lone_output and wire is not nested and isinstance(result, torch.Tensor | np.ndarray):
             result = {self._lone_output: result}
         return wire.write(self.postprocess(result), request, self.spec.name)
 
     def join(self, requests: Sequence[Request]) -> Joined | None:
         """For a model with one input, whose requests are all valid nested lists with rows of one shape."""
-        sample = self._sample
-        if not self.spec.batch or isinstance(sample, tuple | dict):
+        sample = self._sample_for_json()
+        if not self.spec.batch or isinstance(sample, tuple | dict | np.ndarray):
             return None
         with suppress(BadRequest):
             lists = [one.json() for one in requests if not one.files and format_of(one) is nested]
             if len(lists) == len(requests) and all(isinstance(one, list) and one for one in lists):
-                dtype = torch.float32 if sample is None else sample.dtype
+                dtype = None if sample is None else sample.dtype
                 rows = nested.to_tensor(list(chain.from_iterable(lists)), dtype)
                 if rows.numel() and self._has_batch_dimension([rows.dim()]):
                     return Joined(rows, list(map(len, lists)))
@@ -147,7 +152,7 @@ class TensorTask(Task):
     def _adopt(self, model: Model, module: DeclaredModule) -> None:
         """Take from the module what the config does not say: its inputs' types, and its output's name."""
         if self._sample is None and module.inputs:
-            declared = tuple(module.inputs.values())
+            declared = tuple(map(_sample_of, module.inputs.values()))
             self._sample, self._is_declared = declared if len(declared) > 1 else declared[0], True
         if len(module.output_names) == 1 and keeps(model, "postprocess"):
             self._lone_output = module.output_names[0]
@@ -157,6 +162,13 @@ class TensorTask(Task):
         if sum(tensor.numel() for tensor in tensors_in(self._sample)) > _MOST_PROBE_VALUES:
             return False
         return probe_passes(partial(self._call, model.module, map_tensors(_ones_like, self._sample)))
+
+    def _sample_for_json(self) -> Any:
+        """JSON's numbers are doubles, so a module of doubles gets them as they are."""
+        if not self._is_double:
+            return self._sample
+        sample = torch.empty(0, dtype=torch.float32, device="meta") if self._sample is None else self._sample
+        return map_tensors(lambda one: one.double() if one.dtype is torch.float32 else one, sample)
 
     def _match_sample(self, given: Any) -> Any:
         """The inputs in the form of the warm-up sample. A lone input needs no name."""
@@ -226,15 +238,47 @@ def _meta_sample(warmup: Any) -> Any:
     return {name: _meta_sample(one) for name, one in warmup.items()} if isinstance(warmup, dict) else None
 
 
+def _sample_of(declared: Any) -> Any:
+    """Texts are NumPy arrays of objects, in a sample as in a request."""
+    return np.full(tuple(declared.shape), "a", object) if declared.dtype == "string" else declared
+
+
 def _ones_like(declared: torch.Tensor) -> torch.Tensor:
     """Ones, which are valid as ids, masks and divisors alike."""
     return torch.ones(declared.shape, dtype=declared.dtype, device="cpu")
 
 
-def _is_tensors_and_numbers(tree: Any) -> bool:
-    values = (leaf for _, leaf in leaves(tree) if leaf is not None)
-    return bool(tensors_in(tree)) and all(isinstance(leaf, torch.Tensor | int | float) for leaf in values)
+def _format_or_json(request: Request) -> WireFormat:
+    try:
+        return format_of(request)
+    except BadRequest:  # a class's own `preprocess` may accept any format
+        return nested
 
 
-def _types(tree: Any) -> list[torch.dtype]:
-    return [tensor.dtype for tensor in tensors_in(tree)]
+def _with_text_arrays(result: Any) -> Any:
+    """A module gives each output of texts as nested lists."""
+    if isinstance(result, Mapping):
+        return {name: _with_text_arrays(output) for name, output in result.items()}
+    with suppress(BadRequest):
+        return nested.to_strings(result) if isinstance(result, list) else result
+    return result
+
+
+def _is_tensors_and_numbers(tree: Any, *, with_texts: bool) -> bool:
+    if isinstance(tree, torch.Tensor):
+        return True
+    arrays = (torch.Tensor, np.ndarray) if with_texts else (torch.Tensor,)
+    values = [leaf for _, leaf in leaves(tree) if leaf is not None]
+    has_arrays = any(isinstance(leaf, arrays) for leaf in values)
+    return has_arrays and all(isinstance(leaf, (*arrays, int, float)) for leaf in values)
+
+
+def _arrays_in(tree: Any) -> list[Any]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor | np.ndarray)]
+
+
+def _types(tree: Any) -> list[torch.dtype | None]:
+    """None for texts."""
+    return [array.dtype if isinstance(array, torch.Tensor) else None for array in _arrays_in(tree)]

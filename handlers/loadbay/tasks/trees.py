@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from loadbay.failures import listed
@@ -43,7 +44,7 @@ def describe(tree: Any) -> str:
     """`float32 [1, 16]`, or `ids: int64 [1, 8], mask: bool [1, 8]`."""
     return listed(
         "".join(f"{key[:80]}: " for key in path if isinstance(key, str))
-        + f"{dtype_name(leaf.dtype)} {list(leaf.shape)}"
+        + f"{'string' if isinstance(leaf, np.ndarray) else dtype_name(leaf.dtype)} {list(leaf.shape)}"
         for path, leaf in leaves(tree)
-        if isinstance(leaf, torch.Tensor)
+        if isinstance(leaf, torch.Tensor) or (isinstance(leaf, np.ndarray) and leaf.dtype == object)
     )

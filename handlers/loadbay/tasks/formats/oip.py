@@ -1,18 +1,22 @@
 """Open Inference Protocol v2: JSON, and after it any tensors that are sent as bytes."""
 
 import sys
+from collections.abc import Collection, Mapping
 from io import BytesIO
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from loadbay.answer import Answer, encode
 from loadbay.failures import listed
 from loadbay.model import BadRequest, Request
-from loadbay.tasks.formats.nested import MAX_DIMENSIONS, MAX_TENSORS, to_json, to_tensor
+from loadbay.tasks.fields import known_fields
+from loadbay.tasks.formats.nested import MAX_DIMENSIONS, MAX_TENSORS, to_json, to_strings, to_tensor
 from loadbay.tasks.formats.output_names import named_outputs
+from loadbay.tasks.trees import leaves
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -30,38 +34,72 @@ _DTYPES = {
     "FP64": torch.float64,
 }
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
+_TEXTS = "BYTES"
+_LENGTH_BYTES = 4
 
 
-class _Parameters(BaseModel):
-    """The binary extension's parameters, for an input, an output or the whole request."""
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
 
+    @model_validator(mode="after")
+    def _refuse_unknown_fields(self) -> "_Object":
+        if self.model_extra:
+            known_fields(self.model_extra, list(type(self).model_fields))
+        return self
+
+
+class _Parameters(_Object):
+    content_type: Literal["np", "str"] | None = None
+    """MLServer's clients add it."""
+
+
+class _InputParameters(_Parameters):
     binary_data_size: int | None = None
+
+
+class _OutputParameters(_Parameters):
     binary_data: bool | None = None
+
+
+class _RequestParameters(_Parameters):
     binary_data_output: bool = False
 
 
-class _Named(BaseModel):
+class _Output(_Object):
     name: str = Field(max_length=256)
-    parameters: _Parameters | None = None
+    parameters: _OutputParameters | None = None
 
 
-class _Input(_Named):
+class _Input(_Object):
+    name: str = Field(max_length=256)
     shape: list[Annotated[int, Field(ge=1)]] = Field(max_length=MAX_DIMENSIONS, fail_fast=True)
     datatype: str = Field(max_length=16)
     data: Any = None
+    parameters: _InputParameters | None = None
 
 
-class _Envelope(BaseModel):
+class _Envelope(_Object):
     id: str | int | None = None
+    model_name: str | None = None
+    """The archive's, which TorchServe's frontend and KServe's client repeat here."""
     inputs: list[_Input] = Field(max_length=MAX_TENSORS, fail_fast=True)
-    outputs: Annotated[list[_Named], Field(max_length=MAX_TENSORS, fail_fast=True)] | None = None
-    parameters: _Parameters | None = None
+    outputs: Annotated[list[_Output], Field(max_length=MAX_TENSORS, fail_fast=True)] | None = None
+    parameters: _RequestParameters | None = None
 
 
-def read(request: Request, sample: Any) -> dict[str, torch.Tensor]:
+def check_fields(data: Mapping[str, Any], outputs: Collection[str]) -> None:
+    """For a request whose inputs are read elsewhere: refuse what would be ignored."""
+    # Its inputs may leave out their names and shapes.
+    inputs = [{"name": "", **one, "shape": []} for one in data["inputs"]]
+    _refuse_other_outputs(_envelope(Request({**data, "inputs": inputs})), outputs)
+
+
+def read(request: Request, sample: Any) -> dict[str, Any]:
+    """A `BYTES` input becomes a NumPy array of texts, for a model whose sample has such an array."""
     inputs = _envelope(request).inputs
     binary = BytesIO(request.body[_json_length(request) :] if JSON_LENGTH in request.headers else b"")
-    tensors = {one.name: _tensor(one, binary) for one in inputs}
+    takes_texts = any(isinstance(leaf, np.ndarray) for _, leaf in leaves(sample))
+    tensors = {one.name: _tensor(one, binary, takes_texts) for one in inputs}
     if binary.read(1):
         raise BadRequest("The body has more bytes than the inputs' `binary_data_size` add up to.")
     if len(tensors) < len(inputs):
@@ -73,13 +111,16 @@ def write(result: Any, request: Request, model: str) -> Answer:
     envelope = _envelope(request)
     tensors = named_outputs(result)
     wanted = {one.name: one.parameters for one in envelope.outputs or []} or dict.fromkeys(tensors)
-    if unknown := [name for name in wanted if name not in tensors]:
-        raise BadRequest(f"The model's outputs are {listed(tensors)}, not {listed(unknown)}.")
+    _refuse_other_outputs(envelope, tensors)
     outputs, binary = [], []
     for name, parameters in wanted.items():
         tensor = tensors[name]
-        output = {"name": name, "shape": list(tensor.shape), "datatype": _DATATYPES[tensor.dtype]}
-        if _wants_bytes(parameters, envelope):
+        are_texts = isinstance(tensor, np.ndarray)
+        datatype = _TEXTS if are_texts else _DATATYPES[tensor.dtype]
+        output = {"name": name, "shape": list(tensor.shape), "datatype": datatype}
+        if are_texts:  # Clients read these from JSON, even where they asked for bytes.
+            outputs.append({**output, "data": tensor.ravel().tolist()})
+        elif _wants_bytes(parameters, envelope):
             binary.append(_to_bytes(tensor))
             outputs.append({**output, "parameters": {"binary_data_size": len(binary[-1])}})
         else:
@@ -93,7 +134,12 @@ def write(result: Any, request: Request, model: str) -> Answer:
     )
 
 
-def _wants_bytes(output: _Parameters | None, envelope: _Envelope) -> bool:
+def _refuse_other_outputs(envelope: _Envelope, names: Collection[str]) -> None:
+    if unknown := [one.name for one in envelope.outputs or [] if one.name not in names]:
+        raise BadRequest(f"The model's outputs are {listed(names)}, not {listed(unknown)}.")
+
+
+def _wants_bytes(output: _OutputParameters | None, envelope: _Envelope) -> bool:
     if output and output.binary_data is not None:
         return output.binary_data
     return bool(envelope.parameters and envelope.parameters.binary_data_output)
@@ -122,18 +168,38 @@ def _envelope(request: Request) -> _Envelope:
         raise BadRequest(f"Invalid Open Inference Protocol request: `{place}`: {first['msg']}.") from None
 
 
-def _tensor(given: _Input, binary: BytesIO) -> torch.Tensor:
+def _tensor(given: _Input, binary: BytesIO, takes_texts: bool) -> Any:
     dtype = _DTYPES.get(given.datatype.upper())
-    if dtype is None:
+    if dtype is None and not (takes_texts and given.datatype.upper() == _TEXTS):
         raise BadRequest(f"`{given.name}` has the datatype {given.datatype}. Use one of {listed(_DTYPES)}.")
+    data = given.data
     if given.parameters and (size := given.parameters.binary_data_size) is not None:
-        return _from_bytes(given, dtype, size, binary)
-    if given.data is None:
+        if data:
+            raise BadRequest(f"`{given.name}` has both `data` and a `binary_data_size`.")
+        if dtype:
+            return _from_bytes(given, dtype, size, binary)
+        data = _texts_from_bytes(given, size, binary)
+    if data is None:
         raise BadRequest(f"`{given.name}` has neither `data` nor a `binary_data_size`.")
-    tensor = to_tensor(given.data, dtype)
-    if tensor.numel() != prod(given.shape) or (tensor.dim() > 1 and list(tensor.shape) != given.shape):
+    tensor = to_tensor(data, dtype) if dtype else to_strings(data)
+    if prod(tensor.shape) != prod(given.shape) or (tensor.ndim > 1 and list(tensor.shape) != given.shape):
         raise BadRequest(f"`{given.name}` has the shape {given.shape}, but its data {list(tensor.shape)}.")
     return tensor.reshape(given.shape)
+
+
+def _texts_from_bytes(given: _Input, size: int, binary: BytesIO) -> list[str]:
+    """Each text follows its length."""
+    data, texts, end = binary.read(min(max(0, size), sys.maxsize)), [], 0
+    while end < len(data):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(data[end:start], "little")
+        try:
+            texts.append(data[start:end].decode())
+        except UnicodeError:
+            raise BadRequest(f"An element of `{given.name}` is not UTF-8 text.") from None
+    if not end == len(data) == size:
+        raise BadRequest(f"The elements of `{given.name}` do not add up to its {size} bytes.")
+    return texts
 
 
 def _from_bytes(given: _Input, dtype: torch.dtype, size: int, binary: BytesIO) -> torch.Tensor:
