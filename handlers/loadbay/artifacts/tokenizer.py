@@ -18,6 +18,9 @@ class TokenizerFiles:
     path: Path
     max_length: int | None
     pad_token: str | None
+    truncation_side: str | None
+    gives_types: bool
+    splits_special_tokens: bool
 
 
 def find_tokenizer(spec: ModelSpec) -> TokenizerFiles:
@@ -36,6 +39,9 @@ def find_tokenizer(spec: ModelSpec) -> TokenizerFiles:
         path,
         int(length) if isinstance(length, int | float) and 0 < length < _NO_LIMIT else None,
         pad if isinstance(pad, str) else None,
+        settings.get("truncation_side"),
+        "token_type_ids" in str(settings.get("model_input_names", "token_type_ids")),
+        bool(settings.get("split_special_tokens")),
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from loadbay.backends.devices import check_gpu, on_gpu, refuse_neuron_core
-from loadbay.backends.processing import Processing
+from loadbay.backends.files import failing_at_load
 from loadbay.failures import Failure, LoadError
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     import torch
 
+    from loadbay.backends.processing import Processing
     from loadbay.config import ModelSpec
     from loadbay.processes.launcher import Launch
 
@@ -215,7 +216,10 @@ class Backend(ABC):
 
     def processing(self, spec: ModelSpec) -> Processing:
         """What the model's own files say about its inputs and outputs. The task asks, before `load`."""
-        return Processing()
+        from loadbay.backends.processing import read_processing
+
+        with failing_at_load():
+            return read_processing(spec)
 
     @abstractmethod
     def load(self, spec: ModelSpec, device: torch.device) -> Any:

@@ -1,36 +1,54 @@
-"""What a model's own files say about preparing its inputs and reading its outputs."""
+"""What prepares a model's inputs and reads its outputs, as its own settings say."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from loadbay.artifacts.tokenizer import find_tokenizer
+from loadbay.backends.settings import Settings, read_settings
+from loadbay.backends.settings.sentence import unserved
+from loadbay.config.schema import TEXT_TASKS
 
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-
-@dataclass(frozen=True)
-class Tokenizer:
-    encode: Callable[[str, str | None], tuple[list[int], list[int] | None]]
-    """A text, or a pair, as ids cut to `max_length`, and their type ids if the model takes those."""
-    max_length: int
-    pad_id: int
-    size: int
+    from loadbay.backends.settings.tokenizing import Tokenizer
+    from loadbay.config import ModelSpec
 
 
 @dataclass(frozen=True)
 class Processing:
     """A task uses what is here. For the rest it follows the entry's keys."""
 
+    settings: Settings = field(default_factory=Settings)
     tokenizer: Tokenizer | None = None
-    prompts: Mapping[str, str] = field(default_factory=dict)
-    """Texts to put before an input, by the name that a request gives."""
-    default_prompt: str = ""
-    normalize: bool | None = None
     to_pixels: Callable[[Image], torch.Tensor] | None = None
     """An RGB image as the module's input, without the batch dimension."""
-    labels: list[str] | None = None
-    activation: Literal["softmax", "sigmoid", "none"] | None = None
-    """What turns a classifier's logits into scores."""
+    is_built_from_settings: bool = False
+    """The module is the one that the settings describe, so a classifier is known to give logits."""
+
+
+def read_processing(spec: ModelSpec) -> Processing:
+    """For weights that come without code. Only an image processor or a chat template needs transformers."""
+    from loadbay.backends.settings import tokenizing
+
+    found = Processing(read_settings(spec))
+    settings = found.settings
+    if settings.image_processor:
+        from loadbay.backends.transformers.processors import pixel_maker
+
+        return replace(found, to_pixels=pixel_maker(spec, settings.image_processor, "float32"))
+    if spec.task not in TEXT_TASKS:
+        return found
+    if not settings.sentence.chat:
+        return replace(found, tokenizer=tokenizing.from_file(spec, settings))
+    if not find_spec("transformers"):
+        raise unserved("The model has a chat template", "Run `pip install 'loadbay[hf]'`.")
+    from loadbay.backends.transformers.processors import read_component
+
+    tokenizer = read_component(spec, find_tokenizer(spec).path.parent, "tokenizer")
+    return replace(found, tokenizer=tokenizing.from_transformers(spec, settings, tokenizer))

@@ -21,9 +21,10 @@ _BACKENDS = {
     "export": "loadbay.backends.export:Export",
     "onnx": "loadbay.backends.onnx:Onnx",
     "neuron": "loadbay.backends.neuron:Neuron",
-    "deepspeed": "loadbay.backends.deepspeed:DeepSpeed",
     "handler": "loadbay.backends.handler:Handler",
     "transformers": "loadbay.backends.transformers:Transformers",
+    # After transformers, which knows the embedders and rankers that are built on a language model.
+    "deepspeed": "loadbay.backends.deepspeed:DeepSpeed",
 }
 
 

@@ -71,6 +71,8 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
         yield "task", f"The task {spec.task} needs a `tokenizer`: a tokenizer.json, or its folder."
     if spec.task != "tensor" and not isinstance(spec.warmup, str | None):
         yield "warmup", f"The task {spec.task} makes its own sample. Remove `warmup`, or name a sample file."
+    if spec.task == "text-ranking" and spec.activation == "softmax":
+        yield "activation", "A ranker gives each text one score, so its `activation` is sigmoid or none."
     if spec.resize and spec.resize < spec.size:
         yield "resize", f"`resize` ({spec.resize}) is smaller than the `size` ({spec.size}) cropped from it."
     if len(spec.mean) not in (1, 3) or len(spec.std) != len(spec.mean):

@@ -107,6 +107,7 @@ HostFolder = Annotated[FileName, AfterValidator(_with_home)]
 Specifier = Annotated[str, BeforeValidator(lambda value: value or ""), AfterValidator(_specifier)]
 Device = Annotated[str, Field(pattern=r"^(auto|none|cpu|cuda(:\d{1,3})?|neuron:\d{1,3})$"), AnyCase]
 TEXT_TASKS = ("text-classification", "text-embedding", "text-ranking")
+IMAGE_KEYS = ("size", "resize", "interpolation", "mean", "std")
 _TASKS = ("tensor", "image-classification", *TEXT_TASKS, "text-generation", "handler")
 if TYPE_CHECKING:
     TaskName = str
@@ -120,9 +121,11 @@ DType = Literal[
 TASK_KEYS: dict[str, tuple[TaskName, ...]] = {
     "labels": ("image-classification", "text-classification"),
     "top_k": ("image-classification", "text-classification"),
-    **dict.fromkeys(["size", "resize", "interpolation", "mean", "std"], ("image-classification",)),
     "tokenizer": (*TEXT_TASKS, "text-generation"),
     "max_length": (*TEXT_TASKS, "text-generation", *TASKS_THAT_CUT_TEXT),
+    "activation": ("image-classification", "text-classification", "text-ranking"),
+    "folder_settings": ("image-classification", *TEXT_TASKS, "automatic-speech-recognition"),
+    **dict.fromkeys(IMAGE_KEYS, ("image-classification",)),
     **dict.fromkeys(
         ["max_new_tokens", "cache_tokens", "echo", "checkpoint", "ds_config"], ("text-generation",)
     ),
@@ -233,6 +236,8 @@ class ModelSpec(Section):
 
     labels: FileName | list[str] | None = None
     top_k: PositiveInt = 5
+    activation: Annotated[Literal["softmax", "sigmoid", "none"] | None, AnyCase] = None
+    folder_settings: bool = True
     size: Annotated[int, Field(gt=0, le=4096)] = 224
     resize: Annotated[int, Field(gt=0, le=4096)] | None = None
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic"], AnyCase] = "bilinear"
@@ -240,7 +245,7 @@ class ModelSpec(Section):
     std: Annotated[list[PositiveFloat], OneOrMore] = [0.229, 0.224, 0.225]
     tokenizer: FileName | None = None
     max_length: PositiveInt | None = None
-    pooling: Annotated[Literal["mean", "cls"], AnyCase] = "mean"
+    pooling: Annotated[Literal["mean", "cls", "max", "lasttoken"], AnyCase] = "mean"
     normalize: bool = True
     max_new_tokens: PositiveInt | None = None
     cache_tokens: PositiveInt | None = None

@@ -13,6 +13,7 @@ from loadbay.artifacts.labels import read_labels
 from loadbay.artifacts.tokenizer import find_tokenizer
 from loadbay.backends.base import Backend
 from loadbay.backends.registry import backend_for
+from loadbay.backends.settings import read_settings
 from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.config.schema import TEXT_TASKS
@@ -48,6 +49,7 @@ def check_model(spec: ModelSpec, *, digest: bool = False) -> Iterator[Failure]:
         **({} if spec.path else {"handler": backend.check}),
         "labels": _labels,
         "tokenizer": partial(_tokenizer, backend),
+        "folder_settings": partial(_settings, backend),
         "warmup": _sample,
         "task": partial(_packages, backend),
         **({"sha256": _digest} if digest else {}),
@@ -109,6 +111,12 @@ def _tokenizer(backend: Backend, spec: ModelSpec) -> Iterator[Failure]:
         message = f"{path.name} is truncated, or is not a tokenizer.json."
         where = spec.where("tokenizer")
         yield Failure(Kind.ARTIFACT_CORRUPT, message, hint=COPY_AGAIN, model=spec.name, where=where)
+
+
+def _settings(backend: Backend, spec: ModelSpec) -> Iterable[Failure]:
+    if not backend.checks_tokenizer:
+        read_settings(spec).max_length(spec, None)
+    return ()
 
 
 def _looks_like_json_object(path: Path) -> bool:

@@ -7,10 +7,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from loadbay.backends.declared import DeclaredModule
+from loadbay.backends.processing import Processing
+from loadbay.config import ModelSpec
+from loadbay.model import BadRequest
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "softmax": lambda logits: logits.softmax(0),
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
     "none": lambda logits: logits,
 }
 # How far from 1 a softmax may add up, by the narrowest type that holds its values.
@@ -29,32 +33,55 @@ class Activation:
     That is settled once, by the first output, since any later logits might add up to 1 by chance.
     """
 
-    def __init__(self, declared: str | None) -> None:
-        self._declared = declared
+    def __init__(self, spec: ModelSpec, processing: Processing) -> None:
+        settings = processing.settings
+        self._declared = settings.activation
+        self._gives_logits = bool(
+            spec.activation or processing.is_built_from_settings or settings.sentence.score_tokens
+        )
         self._first: torch.Tensor | None = None
-        self._are_scores = False
+        self._last_layer: str | None = None
 
-    def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        if self._declared:
-            return _ACTIVATIONS[self._declared](values)
-        if self._first is None and values.isfinite().all():
-            self._first, self._are_scores = values.clone(), _add_up_to_one(values)
-        if self._are_scores and not _may_be_scores(values):
-            self._are_scores = False
+    def __call__(self, values: torch.Tensor, asked: str | None = None) -> torch.Tensor:
+        """`asked` is the request's choice."""
+        if self.are_scores(values):
+            if asked not in (None, self._last_layer):
+                raise BadRequest(f"This model ends in a {self._last_layer}, so it can give no other scores.")
+            return values
         # The softmax of one logit is always 1.
-        return _ACTIVATIONS["none" if self._are_scores else "softmax" if len(values) > 1 else "sigmoid"](
+        scores = _ACTIVATIONS[asked or self._declared or ("softmax" if len(values) > 1 else "sigmoid")](
             values
         )
+        require_finite(scores, "scores")
+        return scores
+
+    def are_scores(self, values: torch.Tensor) -> bool:
+        if not values.isfinite().all():  # A model may rule a class out with minus infinity.
+            require_finite(values.max(), "logits")
+        if self._gives_logits:
+            return False
+        if self._first is None:
+            self._first, self._last_layer = values.clone(), "softmax" if _add_up_to_one(values) else None
+        if self._last_layer and not _may_be_scores(values):
+            self._last_layer = None
+        return self._last_layer is not None
 
     def look_for_sigmoid(self, module: Any, warm_up_again: Callable[[], object]) -> None:
         """After the warm-up. Values cannot tell, since small logits lie between 0 and 1 too."""
         first = self._first
-        if self._declared or self._are_scores or (first is not None and not _may_be_scores(first)):
+        if self._gives_logits or self._last_layer or (first is not None and not _may_be_scores(first)):
             return
         if _graph_ends_in_sigmoid(module) or (
             first is not None and _is_made_by_sigmoid(first, warm_up_again)
         ):
-            self._first, self._are_scores = torch.empty(0), True
+            self._first, self._last_layer = torch.empty(0), "sigmoid"
+
+
+def require_finite(values: torch.Tensor, what: str) -> None:
+    if not values.isfinite().all():
+        raise FloatingPointError(
+            f"The model's {what} hold NaN or infinity. Its weights may be damaged, or overflow in 16 bits."
+        )
 
 
 def _may_be_scores(values: torch.Tensor) -> bool:

@@ -7,6 +7,8 @@ import torch
 
 from loadbay.artifacts.labels import read_labels
 from loadbay.backends.processing import Processing
+from loadbay.backends.settings import are_unnamed
+from loadbay.backends.settings.folders import other_entries
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.tasks.activations import Activation
@@ -18,23 +20,31 @@ _DEFAULT_LABELS = "index_to_name.json"
 
 class TopClasses:
     def __init__(self, spec: ModelSpec, processing: Processing) -> None:
-        self._spec, self.activation = spec, Activation(processing.activation)
+        self._spec, self.activation = spec, Activation(spec, processing)
         self._why_unlabelled: str | None = None
+        self._source = "`labels`"
+        saved = processing.settings.labels
         if isinstance(spec.labels, str):
             self._labels = read_labels(spec.folder / spec.labels, spec.where("labels"))
+        elif spec.labels is not None:
+            self._labels = spec.labels
+        elif saved and (processing.is_built_from_settings or not are_unnamed(saved)):
+            self._labels, self._source = saved, "config.json"
         else:
-            self._labels = (
-                (processing.labels or self._default_labels()) if spec.labels is None else spec.labels
-            )
+            self._labels, self._source = self._default_labels(), _DEFAULT_LABELS
+            if saved and not self._labels and not self._why_unlabelled:
+                self._labels, self._source = saved, "config.json"
 
-    def __call__(self, output: Any) -> list[dict[str, Any]]:
-        """The best `top_k` classes of one input."""
+    def __call__(
+        self, output: Any, top_k: int | None = None, activation: str | None = None
+    ) -> list[dict[str, Any]]:
+        """The best classes of one input. A request may choose how many, and their activation."""
         refuse_meta(output)
         values = torch.as_tensor(output, dtype=torch.float32, device="cpu").detach().reshape(-1)
         labelled = len(values) == len(self._labels)
         if not labelled:
             self._note_miscount(len(values))
-        best, indexes = self.activation(values).topk(min(self._spec.top_k, len(values)))
+        best, indexes = self.activation(values, activation).topk(min(top_k or self._spec.top_k, len(values)))
         return [
             {"label": self._labels[index] if labelled else str(index), "score": score}
             for score, index in zip(best.tolist(), indexes.tolist(), strict=True)
@@ -44,30 +54,39 @@ class TopClasses:
         if not (reason := self._why_unlabelled):
             return []
         message, spec = f"{reason} It answers with class indexes.", self._spec
-        hint = "Correct the file or, if it is another model's, set `labels`."
+        hint = "Set `labels` to the model's own."
         return [Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=spec.where())]
 
     def _default_labels(self) -> list[str]:
         """TorchServe's own label file. It may be meant for another model, so a bad one is no error."""
         path = self._spec.folder / _DEFAULT_LABELS
+        if not path.exists():
+            return []
+        if any(map(_may_have_classes, other_entries(self._spec))):
+            self._why_unlabelled = f"{_DEFAULT_LABELS} is not used, since it may be another model's."
+            return []
         try:
-            return read_labels(path) if path.exists() else []
+            return read_labels(path)
         except LoadError as error:
             self._why_unlabelled = str(error)
             return []
 
     def _note_miscount(self, classes: int) -> None:
-        counts = f"{len(self._labels)} labels, but the model scores {classes} classes."
-        if self._spec.labels is not None:
+        counts = f"{self._source} has {len(self._labels)} labels, but the model scores {classes} classes."
+        if self._source != _DEFAULT_LABELS:
             hint, where = (
-                "Give one label for each of the model's outputs, in order.",
+                "Give `labels` one for each of the model's outputs, in order.",
                 self._spec.where("labels"),
             )
-            raise LoadError(
-                Failure(Kind.CONFIG_INVALID, f"There are {counts}", stage="warmup", hint=hint, where=where)
-            )
+            raise LoadError(Failure(Kind.CONFIG_INVALID, counts, stage="warmup", hint=hint, where=where))
         if self._labels:
-            self._why_unlabelled = f"{_DEFAULT_LABELS} has {counts}"
+            self._why_unlabelled = counts
+
+
+def _may_have_classes(entry: Mapping[str, Any]) -> bool:
+    """A classifier, or code that may read the label file itself."""
+    is_code = entry.get("handler") or entry.get("class")
+    return bool(is_code or "labels" in entry or "classification" in str(entry.get("task")).lower())
 
 
 def main_output(output: Any, *names: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The named fields of a request, from a JSON object or a form. None that may hold input is dropped."""
+"""The named fields of a request, from a JSON object or a form. Each is read or refused."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,16 +9,18 @@ from loadbay.model import BadRequest, Request
 from loadbay.tasks.bodies import BODY_FIELDS
 from loadbay.tasks.task import Task
 
-# What clients add to a request for their own sake.
-_BOOKKEEPING = re.compile(r"(?i:(.*[_-])?(uu)?ids?|model|user|meta(data)?|options|timestamp)|.*[a-z]I[dD]")
-_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-# A data URL, base64 that is too long for an id or starts as a common image does, or a list of numbers.
-_ENCODED_INPUT = re.compile(
-    r'\s*"?(data:[\w.+-]+/|[\w+/\r\n-]{300}|/9j/|iVBORw0K|R0lGOD|UklGR)|[\s\[]*\[\s*-?\d[\d.eE+-]*\s*[,\]]',
-    re.ASCII,
+BOOKKEEPING = frozenset(
+    {
+        *("id", "uuid", "request_id", "trace_id", "span_id", "correlation_id", "session_id"),
+        *("user", "user_id", "client_id", "timestamp", "meta", "metadata"),
+        *("model", "model_name", "options"),
+    }
 )
-_LIKE_THE_INPUT = re.compile(r"(data|body|image|input|tensor)[\W_]?\d+\]?|.*#\d+", re.IGNORECASE)
-_LOOKED_AT = 400
+"""The only fields that a task may leave unread, in any case and with any separators, as in `requestId`."""
+
+_PLAIN_NAMES = {name.replace("_", "") for name in BOOKKEEPING}
+# Hugging Face's hosted API takes these in `options`. Anything else there is meant to change the answer.
+_HOSTING_OPTIONS = {"wait_for_model", "use_cache", "use_gpu"}
 
 
 def is_read_by_class(task: Task, request: Request) -> bool:
@@ -27,12 +29,19 @@ def is_read_by_class(task: Task, request: Request) -> bool:
 
 
 def known_fields(data: Mapping[Any, Any], names: Collection[str], *, lenient: bool = False) -> dict[str, Any]:
-    """The fields with these names. Any other that holds text, a file, a list or an object is refused."""
+    """The fields with these names, unless they are null. Any other is refused, whatever its value."""
     for name, value in data.items():
-        is_input = bool(value) and isinstance(value, str | bytes | list | Mapping)
-        if is_input and not (lenient or name in names or _BOOKKEEPING.fullmatch(str(name)[:200])):
-            raise BadRequest(f"This model would ignore `{str(name)[:80]}`. It reads {listed(names)}.")
+        if not (lenient or name in names or _is_bookkeeping(name, value)):
+            reads = f" It reads {listed(names, 20)}." if names else ""
+            raise BadRequest(f"This model would ignore `{str(name)[:80]}`.{reads}")
     return {name: data[name] for name in names if data.get(name) is not None}
+
+
+def _is_bookkeeping(name: Any, value: Any) -> bool:
+    plain = re.sub(r"[_-]", "", str(name)[:80]).lower()
+    if plain == "options" and value is not None:
+        return isinstance(value, Mapping) and value.keys() <= _HOSTING_OPTIONS
+    return plain in _PLAIN_NAMES
 
 
 def one_of(fields: Mapping[str, Any], *names: str) -> Any:

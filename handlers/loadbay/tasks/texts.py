@@ -13,7 +13,7 @@ from loadbay.tasks.task import Task
 MAX_TEXTS = 256
 MAX_CHARACTERS = 1_000_000
 
-_NAMES = ("text", "inputs")
+NAMES = ("text", "inputs")
 _FORMS = 'In JSON, send a string or a list of strings, bare or as {"text": ...}.'
 
 
@@ -27,18 +27,44 @@ class Text:
 def read_texts(task: Task, request: Request, extras: Collection[str] = ()) -> Text | list[Text]:
     """`extras` names the fields of `Text`, beside `text`, that the task honours."""
     lenient = is_read_by_class(task, request)
-    found = _texts(_find(request, [*_NAMES, *extras], lenient), extras, lenient)
+    return texts_in(content_of(request, [*NAMES, *extras], lenient), extras, lenient)
+
+
+def texts_in(data: Any, extras: Collection[str], lenient: bool) -> Text | list[Text]:
+    found = _texts(data, extras, lenient)
     texts = found if isinstance(found, list) else [found]
     check_texts([one.text for one in texts], [one.text_pair for one in texts if one.text_pair is not None])
     return found
 
 
-def check_texts(texts: Sequence[str], beside: Sequence[str] = ()) -> None:
-    """`beside` holds the other halves of pairs."""
+def split_options(
+    data: Any, inputs: Collection[str], names: Collection[str], lenient: bool
+) -> tuple[Any, dict[str, Any]]:
+    """The data without the options of these names, and those. Each may be in `parameters`, as may a prompt's name."""
+    if not isinstance(data, Mapping):
+        return data, {}
+    if data.keys().isdisjoint(inputs):
+        return data, {}  # The task says what it needs.
+    known_fields(data, [*inputs, *names, "parameters"], lenient=lenient)
+    rest = dict(data)
+    parameters = rest.pop("parameters", None)
+    if isinstance(parameters, Mapping):
+        known_fields(parameters, [*names, "prompt_name"], lenient=lenient)
+        for name in parameters.keys() & {*names, "prompt_name"}:
+            if rest.setdefault(name, parameters[name]) != parameters[name]:
+                raise BadRequest(f"`{name}` has one value in `parameters`, and another beside it.")
+    elif parameters is not None and not lenient:
+        raise BadRequest("`parameters` should be an object.")
+    options = {name: rest.pop(name) for name in names if name in rest}
+    return rest, options
+
+
+def check_texts(texts: Sequence[str], beside: Sequence[str] = (), *, may_be_blank: bool = False) -> None:
+    """`beside` holds the other halves of pairs, which may never be blank."""
     check_count(len(texts))
-    texts = [*texts, *beside]
-    if not all(text.strip() for text in texts):
+    if not all(text.strip() for text in (beside if may_be_blank else [*texts, *beside])):
         raise BadRequest("A text is empty.")
+    texts = [*texts, *beside]
     if sum(map(len, texts)) > MAX_CHARACTERS:
         raise BadRequest(f"A request holds at most {MAX_CHARACTERS:,} characters.")
     try:
@@ -71,16 +97,24 @@ def text_or_json(request: Request) -> Any:
 
 def _holds_texts(data: Any) -> bool:
     if isinstance(data, list):
-        return all(not isinstance(one, list) and _holds_texts(one) for one in data)
-    return isinstance(data, str) or (isinstance(data, Mapping) and not data.keys().isdisjoint(_NAMES))
+        return all(_is_row(one) if isinstance(one, list) else _holds_texts(one) for one in data)
+    return isinstance(data, str) or (isinstance(data, Mapping) and not data.keys().isdisjoint(NAMES))
 
 
-def _find(request: Request, names: list[str], lenient: bool) -> Any:
-    """A form's fields are given as a JSON object's would be."""
+def _is_row(data: Any) -> bool:
+    """A pair, or one text, as text-embeddings-inference lists them."""
+    return isinstance(data, list) and len(data) in (1, 2) and all(isinstance(one, str) for one in data)
+
+
+def content_of(request: Request, names: Collection[str], lenient: bool, options: Collection[str] = ()) -> Any:
+    """The body. A form's fields are given as a JSON object's would be."""
     body = None if "text" in request.files else text_or_json(request)
     beside = request.files if body is None or not request.files else fields_beside(request, request.body)
-    fields = known_fields(beside, names, lenient=lenient)
+    fields = known_fields(beside, [*names, *options], lenient=lenient)
     texts = {name: Request(value).text for name, value in fields.items()}
+    for name in fields.keys() & options:
+        with suppress(BadRequest):  # A word needs no quotes.
+            texts[name] = Request(fields[name]).json()
     if body is None or not texts:
         return texts or body
     return {**texts, "text": body}
@@ -92,14 +126,18 @@ def _texts(data: Any, extras: Collection[str], lenient: bool, depth: int = 0) ->
         return Text(data)
     if isinstance(data, list) and depth < 3:
         check_count(len(data))
-        found = [_texts(one, extras, lenient, depth + 1) for one in data]
+        takes_pairs = "text_pair" in extras
+        found = [
+            Text(*one) if takes_pairs and _is_row(one) else _texts(one, extras, lenient, depth + 1)
+            for one in data
+        ]
         if len(texts := [one for one in found if isinstance(one, Text)]) == len(data):
             return texts
-    if not isinstance(data, Mapping) or depth > 2 or data.keys().isdisjoint(_NAMES):
+    if not isinstance(data, Mapping) or depth > 2 or data.keys().isdisjoint(NAMES):
         raise BadRequest(_FORMS)
-    fields = known_fields(data, [*_NAMES, *extras], lenient=lenient)
-    inner = _texts(one_of(fields, *_NAMES), extras, lenient, depth + 1)
-    for name in fields.keys() - _NAMES:
+    fields = known_fields(data, [*NAMES, *extras], lenient=lenient)
+    inner = _texts(one_of(fields, *NAMES), extras, lenient, depth + 1)
+    for name in fields.keys() - NAMES:
         inner = _with(inner, name, fields[name])
     return inner
 

@@ -1,39 +1,116 @@
 """Texts as token ids, and token ids as a module's arguments."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import tokenizers
 import torch
 from torch.nn.functional import pad
 
-from loadbay.artifacts.sidecar import read_sidecar
-from loadbay.artifacts.tokenizer import find_tokenizer
-from loadbay.backends.processing import Tokenizer
+from loadbay.backends.processing import Processing
+from loadbay.backends.settings.tokenizing import Encoded, Render
 from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError
+from loadbay.failures import listed
+from loadbay.llm.generation import TooLong
 from loadbay.model import BadRequest
 from loadbay.tasks.signature import parameters
+from loadbay.tasks.text_options import TextOptions
+from loadbay.tasks.texts import Text
 
 Tokens = dict[str, torch.Tensor]
 """`FIELDS`, each [texts, length], as transformers' tokenizers give them."""
 
 FIELDS = ("input_ids", "attention_mask", "token_type_ids")
-_DEFAULT_MAX_LENGTH = 512
+MAX_TOKENS = 1 << 18
+
+# A tokenizer needs hundreds of bytes for each character, so it is not given what is sure to be cut.
+_CHARACTERS_PER_TOKEN = 16
+_LEAST_CHARACTERS = 100_000
 
 
 class Encoder:
-    def __init__(self, spec: ModelSpec, device: torch.device, models_own: Tokenizer | None) -> None:
-        self._tokenizer, self._device = models_own or _read_tokenizer(spec), device
+    def __init__(self, spec: ModelSpec, device: torch.device, processing: Processing) -> None:
+        assert processing.tokenizer
+        self._tokenizer, self._device = processing.tokenizer, device
+        self._sentence, self._entry_allows_cut = processing.settings.sentence, spec.max_length is not None
         self.max_length = self._tokenizer.max_length
-        self.gives_types = not models_own or models_own.encode("a", None)[1] is not None
+        self.gives_types = (
+            not processing.is_built_from_settings
+            or self._tokenizer.encode("a", None, True).type_ids is not None
+        )
 
-    def encode(self, text: str, pair: str | None = None) -> Tokens:
-        ids, type_ids = self._tokenizer.encode(text, pair)
-        if not ids:
-            raise BadRequest("A text holds nothing that the model's tokenizer knows.")
-        if len(ids) > self.max_length:
-            raise BadRequest(f"The model's `max_length` of {self.max_length} leaves no room for a pair.")
-        return self._tokens(ids, type_ids)
+    def encode(self, texts: Sequence[Text], options: TextOptions) -> tuple[list[Tokens], bool]:
+        """Each text's tokens, and whether any was cut."""
+        found, is_cut, total, most = [], False, 0, max(MAX_TOKENS, self.max_length)
+        for index, text in enumerate(texts):
+            name = "The text" if len(texts) == 1 else f"The text at index {index}"
+            ids, type_ids, was_cut = self._encode(text, options, name)
+            total += len(ids)
+            if total > most:
+                raise BadRequest(f"A request holds at most {most:,} tokens. Send fewer texts in each.")
+            found.append(self._tokens(ids, type_ids))
+            is_cut |= was_cut
+        return found, is_cut
+
+    def _encode(self, one: Text, options: TextOptions, name: str) -> tuple[list[int], list[int] | None, bool]:
+        limit = min(options.max_length or self.max_length, self.max_length)
+        direction = options.truncation_direction
+        cuts_left = direction == "left" if direction else self._tokenizer.cuts_left
+        most = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * limit)
+        read = slice(-most, None) if cuts_left else slice(most)
+        is_partly_read = max(len(one.text), len(one.text_pair or "")) > most
+        prompt, text, pair = (
+            self._prompt(one.prompt_name),
+            one.text[read],
+            one.text_pair and one.text_pair[read],
+        )
+
+        if render := self._tokenizer.render:
+            encoded = self._tokenizer.encode(render(prompt, text, pair), None, False)
+        else:
+            encoded = self._tokenizer.encode(prompt + text, pair, True)
+        if len(encoded.ids) <= limit:
+            if is_partly_read:
+                raise TooLong(f"{name} has over {most:,} characters, which is the most for this model.")
+            if not encoded.ids:
+                raise BadRequest(f"{name} holds nothing that the model's tokenizer knows.")
+            return encoded.ids, encoded.type_ids, False
+
+        if not (self._entry_allows_cut if options.allows_cut is None else options.allows_cut):
+            length = f"{'over ' if is_partly_read else ''}{len(encoded.ids)} tokens"
+            raise TooLong(
+                f"{name}{'' if pair is None else ' with its pair'} has {length}, but the model reads {limit}. "
+                "To cut it, send `truncate: true`, or set `max_length` in the model's entry."
+            )
+        if render:
+            return self._cut_rendered(
+                encoded, limit, cuts_left, self._ending(render, prompt, pair is not None)
+            )
+        kept = _kept(encoded.sources, limit, cuts_left, options.truncation)
+        type_ids = encoded.type_ids
+        return [encoded.ids[at] for at in kept], type_ids and [type_ids[at] for at in kept], True
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._sentence.prompts
+        if name is not None and name not in prompts:
+            raise BadRequest(f"The model has no prompt `{name[:80]}`. It has {listed(prompts) or 'none'}.")
+        return self._sentence.default_prompt if name is None else prompts[name]
+
+    def _ending(self, render: Render, prompt: str, has_pair: bool) -> int:
+        """How many tokens the template writes after the texts: those that two renderings end with."""
+        if not self._tokenizer.keeps_ending:
+            return 0
+        one, other = (
+            self._tokenizer.encode(render(prompt, text, text if has_pair else None), None, False).ids[::-1]
+            for text in ("7", "8 9")
+        )
+        return next((at for at, ids in enumerate(zip(one, other, strict=False)) if ids[0] != ids[1]), 0)
+
+    @staticmethod
+    def _cut_rendered(
+        encoded: Encoded, limit: int, cuts_left: bool, ending: int
+    ) -> tuple[list[int], None, bool]:
+        from_end = limit if cuts_left else min(ending, limit)
+        return encoded.ids[: limit - from_end] + encoded.ids[len(encoded.ids) - from_end :], None, True
 
     def random(self, length: int, seed: int) -> Tokens:
         """Arbitrary ids. Real words could all be unknown to the tokenizer, and so all alike."""
@@ -62,32 +139,26 @@ class Encoder:
         return dict(zip(FIELDS if self.gives_types else FIELDS[:2], rows, strict=False))
 
 
-def _read_tokenizer(spec: ModelSpec) -> Tokenizer:
-    """From the tokenizer.json that the entry names."""
-    files, where = find_tokenizer(spec), spec.where("tokenizer")
-    content = read_sidecar(files.path, where)
-    try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
-    except ValueError as error:
-        message = f"{files.path.name} is not a tokenizer.json that `tokenizers` can read."
-        hint = "Save the tokenizer again, or upgrade `tokenizers` to the version that wrote it."
-        failure = Failure(Kind.ARTIFACT_CORRUPT, message, hint=hint, where=where, cause=str(error))
-        raise LoadError(failure) from None
-    saved_length = (tokenizer.truncation or {}).get("max_length")
-    max_length = spec.max_length or files.max_length or saved_length or _DEFAULT_MAX_LENGTH
-    if max_length <= tokenizer.num_special_tokens_to_add(spec.task == "text-ranking"):
-        message = f"A `max_length` of {max_length} leaves no room beside the special tokens."
-        raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=spec.where("max_length")))
-    named_pad = tokenizer.token_to_id(files.pad_token) if files.pad_token else None
-    pad_id = (tokenizer.padding or {}).get("pad_id", named_pad or 0)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(max_length)
-
-    def encode(text: str, pair: str | None) -> tuple[list[int], list[int]]:
-        encoding = tokenizer.encode(text, pair)
-        return encoding.ids, encoding.type_ids
-
-    return Tokenizer(encode, max_length, pad_id, tokenizer.get_vocab_size())
+def _kept(sources: Sequence[int | None], limit: int, cuts_left: bool, strategy: object) -> list[int]:
+    """The positions that a cut to `limit` leaves, as in `tokenizers`."""
+    added, first, second = (
+        [at for at, one in enumerate(sources) if one == source] for source in (None, 0, 1)
+    )
+    room = limit - len(added)
+    if strategy == "only_first":
+        of_first = room - len(second)
+    elif strategy == "only_second":
+        of_first = len(first)
+    elif len(first) > len(second):  # The longer loses tokens first, and keeps the odd one.
+        of_first = room - min(len(second), room // 2)
+    else:
+        of_first = min(len(first), room // 2)
+    counts = (of_first, room - of_first)
+    if of_first < 1 or counts[1] < min(1, len(second)):
+        raise BadRequest(f"A text cannot be cut to {limit} tokens in the way that was asked.")
+    for own, count in zip((first, second), counts, strict=True):
+        added += own[len(own) - count :] if cuts_left else own[:count]
+    return sorted(added)
 
 
 def length_of(tokens: Tokens) -> int:

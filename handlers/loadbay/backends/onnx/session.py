@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from loadbay.artifacts.onnx import Graph, Value
-from loadbay.backends.declared import DeclaredModule
+from loadbay.backends.declared import DeclaredModule, StringInput
 from loadbay.backends.onnx.task_fit import NUMBERS
 from loadbay.failures import listed
 from loadbay.model import BadRequest
@@ -27,7 +27,7 @@ class Session(DeclaredModule):
         """The `onnxruntime.InferenceSession`, for a class to use."""
         self.bytes = size
         self._declared, self._device = {one.name: one for one in graph.inputs}, device
-        self.inputs = {name: meta_tensor(one) for name, one in self._declared.items()}
+        self.inputs = {name: _described(one) for name, one in self._declared.items()}
         self.output_names = [one.name for one in graph.outputs]
         self.sigmoid_outputs = graph.sigmoid_outputs
 
@@ -56,7 +56,11 @@ class Session(DeclaredModule):
         return list(map(self._from_numpy, outputs))
 
     def _array(self, declared: Value, value: Any) -> Any:
-        """What is not a torch tensor comes from a class, and goes to ONNX Runtime as it is."""
+        """What is neither a torch tensor nor strings comes from a class, and goes to ONNX Runtime as it is."""
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+            if declared.type != "string" or not _fits(value.shape, declared.shape):
+                raise self._refusal(str(Value(declared.name, "string", value.shape)))
+            return np.array(list(map(_text, value.flat)), dtype=object).reshape(value.shape)
         if not isinstance(value, torch.Tensor):
             return value
         found = _form(declared.name, value)
@@ -79,6 +83,23 @@ def meta_tensor(value: Value) -> torch.Tensor:
     shape = [1, 1] if value.shape is None else [size or 1 for size in value.shape]
     dtype = getattr(torch, value.type) if value.type in NUMBERS else torch.float32
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _described(value: Value) -> torch.Tensor | StringInput:
+    tensor = meta_tensor(value)
+    return StringInput(tuple(tensor.shape)) if value.type == "string" else tensor
+
+
+def _text(value: Any) -> str:
+    """ONNX Runtime would take the `repr` of anything else, bytes too."""
+    try:
+        text = value.decode() if isinstance(value, bytes) else value
+        if isinstance(text, str):
+            text.encode()
+            return str(text)
+    except UnicodeError:
+        raise BadRequest("A string is not valid Unicode in UTF-8.") from None
+    raise BadRequest(f"An input of strings holds a value of type {type(value).__name__}.")
 
 
 def _form(name: str, value: Any) -> Value:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from loadbay.artifacts.file_faults import fault
 from loadbay.artifacts.tokenizer import find_tokenizer
+from loadbay.backends.settings import read_settings
 from loadbay.failures import Failure, Kind, LoadError, listed
 
 if TYPE_CHECKING:
@@ -31,10 +32,16 @@ _WRITE_A_CLASS = "Choose another `task`, or write a `class` that calls `self.mod
 
 
 def check_fit(spec: ModelSpec, graph: Graph) -> Iterator[Failure]:
-    unusable = [one for one in graph.inputs if one.type not in NUMBERS]
+    takes_strings = spec.task == "tensor"
+    unusable = [
+        one
+        for one in graph.inputs
+        if one.type not in NUMBERS and not (takes_strings and one.type == "string")
+    ]
     unreadable = [one for one in graph.outputs if one.is_tensor and one.type not in {*NUMBERS, "string"}]
     if unusable or not graph.inputs:
-        yield _misfit(spec, f"feeds tensors of numbers, but {spec.path} takes {_all(unusable)}")
+        fed = "numbers or strings" if takes_strings else "numbers"
+        yield _misfit(spec, f"feeds tensors of {fed}, but {spec.path} takes {_all(unusable)}")
     elif unreadable:
         yield _misfit(spec, f"cannot read the types of {_all(unreadable)}, which {spec.path} returns")
     elif spec.task != "tensor" and not any(one.type in FLOATS for one in graph.outputs):
@@ -76,6 +83,8 @@ def _check_image(spec: ModelSpec, inputs: Sequence[Value]) -> Iterator[Failure]:
     ):
         yield _misfit(spec, f"feeds one batch of square images in floats, but {takes}")
         return
+    if _has_image_processor(spec):
+        return  # The warm-up shows whether its images fit.
     if fixed - {spec.size}:
         yield _misfit(
             spec, f"feeds images of `size` {spec.size}, but {takes}", f"Set `size: {max(fixed)}`.", "size"
@@ -98,9 +107,16 @@ def _check_text(spec: ModelSpec, inputs: Sequence[Value]) -> Iterator[Failure]:
 
 def _max_length(spec: ModelSpec) -> int | None:
     try:
-        return spec.max_length or find_tokenizer(spec).max_length
+        return spec.max_length or read_settings(spec).max_length(spec, find_tokenizer(spec).max_length)
     except LoadError:  # The tokenizer's own check reports it.
         return None
+
+
+def _has_image_processor(spec: ModelSpec) -> bool:
+    try:
+        return read_settings(spec).image_processor is not None
+    except LoadError:  # The settings' own check reports it.
+        return True
 
 
 def _misfit(spec: ModelSpec, problem: str, hint: str = _WRITE_A_CLASS, key: str = "task") -> Failure:

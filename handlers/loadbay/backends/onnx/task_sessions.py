@@ -15,7 +15,7 @@ class _BatchSession(Session):
     def __init__(self, session: Any, graph: Graph, device: torch.device, size: int) -> None:
         super().__init__(session, graph, device, size)
         self.output_names = [one.name for one in graph.outputs if one.type in FLOATS] or self.output_names
-        self._dtypes = {name: tensor.dtype for name, tensor in self.inputs.items()}
+        self._dtypes = {one.name: meta_tensor(one).dtype for one in graph.inputs}
         self._batch_size = graph.inputs[0].size(0) if graph.inputs else None
 
     def _run(self, given: dict[str, Any]) -> list[Any]:

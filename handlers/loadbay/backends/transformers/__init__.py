@@ -16,6 +16,7 @@ from loadbay.artifacts.hub import hub_name, lacks_task, partial_snapshot
 from loadbay.backends.base import Backend, Estimate
 from loadbay.backends.files import failing_at_load
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
+from loadbay.config.schema import IMAGE_KEYS
 from loadbay.failures import LoadError, diagnose, errors
 
 if TYPE_CHECKING:
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from loadbay.backends.processing import Processing
     from loadbay.config import ModelSpec
     from loadbay.failures import Failure
-
-_IMAGE_KEYS = ("size", "resize", "interpolation", "mean", "std")
 
 
 class Transformers(Backend):
@@ -74,7 +73,7 @@ class Transformers(Backend):
             yield "optimize", f"`optimize` cannot tune the pipeline that runs {spec.task}. Remove it."
         if spec.sha256 and hub_name(spec):
             yield "sha256", f"`sha256` is the digest of one file, and {spec.path} is a hub name."
-        for key in _IMAGE_KEYS:
+        for key in IMAGE_KEYS:
             if key in spec.model_fields_set and spec.task == "image-classification":
                 yield key, f"The model's own image processor prepares its images. Remove `{key}`."
         if spec.task in PIPELINE_TASKS and not spec.class_:

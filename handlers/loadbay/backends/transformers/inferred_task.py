@@ -1,5 +1,6 @@
-"""The task that a folder's config.json tells."""
+"""The task that a folder's config.json and modules.json tell."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,22 @@ _CROSS_ENCODER_KEYS = {"sbert_ce_default_activation_function", "sentence_transfo
 
 
 def infer_task(folder: Path) -> str | None:
-    if is_causal_lm(folder):
+    has_modules = os.path.isfile(folder / "modules.json")  # noqa: PTH113 (pathlib may raise)
+    if is_causal_lm(folder) and not has_modules:
         return None
     try:
         config = read_json(folder / "config.json").data
+        modules = (folder / "modules.json").read_bytes() if has_modules else b""
+        if b"LogitScore" in modules:
+            return "text-ranking"
+        if b"Pooling" in modules:
+            return "text-embedding"
         with importing:
             task = _of_head(config)
             if task == "text-classification":
-                is_ranker = _CROSS_ENCODER_KEYS & config.keys() and len(config.get("id2label", ())) == 1
-                return "text-ranking" if is_ranker else task
-            return "text-embedding" if (folder / "modules.json").exists() else task or _of_bare_model(config)
+                is_cross_encoder = has_modules or _CROSS_ENCODER_KEYS & config.keys()
+                return "text-ranking" if is_cross_encoder and len(config.get("id2label", ())) == 1 else task
+            return "text-embedding" if has_modules else task or _of_bare_model(config)
     except Exception:  # The model's check says what is wrong with the file, or with transformers.
         return None
 

@@ -6,25 +6,34 @@ from typing import Any
 
 import torch
 
+from loadbay.backends.settings import Settings
 from loadbay.backends.transformers.building import building
 from loadbay.backends.transformers.checkpoint import read_checkpoint
 from loadbay.backends.transformers.coverage import is_spare_pooler, misshapen, unfilled
 from loadbay.backends.transformers.folder import find_folder
-from loadbay.backends.transformers.model_class import model_class, pipeline_class, read_config
+from loadbay.backends.transformers.heads import NextToken, SentenceEncoder
+from loadbay.backends.transformers.model_class import model_class, pipeline_class, read_config, settings_of
 from loadbay.backends.transformers.processors import read_components
-from loadbay.backends.transformers.sentence_encoder import SentenceEncoder
-from loadbay.backends.transformers.sentence_settings import read_sentence_settings
 from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.config.schema import TEXT_TASKS
 from loadbay.failures import LoadError
 from loadbay.llm.imports import import_transformers, importing
 
 
 def load(spec: ModelSpec, device: torch.device) -> Any:
     folder = find_folder(spec)
-    model = _pretrained(spec, folder).to(device)
+    config = read_config(spec, folder)
+    settings = settings_of(spec, folder, config)
+    model = _pretrained(spec, folder, config, settings).to(device)
+    if spec.task in TEXT_TASKS:
+        model.config.get_text_config().use_cache = (
+            False  # A decoder would keep every layer's keys and values.
+        )
     if spec.task == "text-embedding":
-        return SentenceEncoder(model, read_sentence_settings(spec, folder)).to(device)
+        return SentenceEncoder(model, settings.sentence).to(device)
+    if settings.sentence.score_tokens:
+        return NextToken(model)
     if spec.task not in PIPELINE_TASKS:
         return model
     components = read_components(spec, folder)
@@ -40,12 +49,11 @@ def _first_frames(image_processor: Any, frames: Any, num_frames: int, **_: Any) 
     return image_processor(list(frames[:num_frames]), return_tensors="pt")
 
 
-def _pretrained(spec: ModelSpec, folder: Path) -> Any:
-    config = read_config(spec, folder)
+def _pretrained(spec: ModelSpec, folder: Path, config: Any, settings: Settings) -> Any:
     with importing:
         import_transformers().utils.logging.disable_progress_bar()
     with building():
-        model, found = model_class(spec, config).from_pretrained(
+        model, found = model_class(spec, config, settings).from_pretrained(
             str(folder),
             config=config,
             dtype=getattr(torch, read_checkpoint(spec, folder).dtype),

@@ -11,7 +11,7 @@ from loadbay.artifacts.json_file import JsonFile, read_json
 from loadbay.backends.transformers.checkpoint import read_checkpoint
 from loadbay.backends.transformers.coverage import check_coverage
 from loadbay.backends.transformers.folder import find_folder
-from loadbay.backends.transformers.model_class import model_class, read_config
+from loadbay.backends.transformers.model_class import model_class, read_config, settings_of
 from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.failures import Failure, Kind, LoadError, errors
@@ -47,18 +47,18 @@ def _check(spec: ModelSpec, folder: Path, failures: list[Failure]) -> None:
         failures += error.failures
     if is_refused:
         return
-    if spec.trust_remote_code and _has_code(folder, file):
+    naming_code = _naming_code(spec, file)
+    if spec.trust_remote_code and naming_code:
         failures += [_no_task(spec)] if lacks_task(spec) else []
         return  # The load checks what only that code can tell.
     config = read_config(spec, folder)
     if lacks_task(spec):
         raise LoadError(_no_task(spec))
-    if file.data.get("auto_map"):
-        message = "config.json names code of the model's own, but transformers' class is used instead."
-        hint = "If the answers need that code, and you trust it, set `trust_remote_code: true`."
-        where = file.where("auto_map")
-        failures.append(Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=where))
-    cls = model_class(spec, config)
+    if naming_code and "trust_remote_code" not in spec.model_fields_set:
+        message = f"{naming_code.path.name} names code of the model's own, which may change its answers."
+        hint = "Set `trust_remote_code` to true to run that code, or to false to use transformers' own."
+        failures.append(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=naming_code.where("auto_map")))
+    cls = model_class(spec, config, settings_of(spec, folder, config))
     if checkpoint:
         failures += check_coverage(spec, cls, config, checkpoint)
         (read_components if spec.task in PIPELINE_TASKS else read_processing)(spec, folder)
@@ -79,9 +79,14 @@ def _byte_order_marks(folder: Path) -> Iterator[Failure]:
                     yield Failure(Kind.ARTIFACT_CORRUPT, message, hint="Save it as UTF-8 without a BOM.")
 
 
-def _has_code(folder: Path, config: JsonFile) -> bool:
-    others = (read_json(path, Kind.ARTIFACT_CORRUPT) for path in folder.glob("*_config.json"))
-    return any(file.data.get("auto_map") for file in (config, *others))
+def _naming_code(spec: ModelSpec, config: JsonFile) -> JsonFile | None:
+    """The first file in which the model, its tokenizer or a processor names a class of its own."""
+    paths = sorted(config.path.parent.glob("*_config.json"))
+    if spec.tokenizer:
+        named = spec.folder / spec.tokenizer
+        paths += (named.parent if named.is_file() else named).glob("tokenizer_config.json")
+    others = (read_json(path, Kind.ARTIFACT_CORRUPT) for path in paths)
+    return next((file for file in (config, *others) if file.data.get("auto_map")), None)
 
 
 def _unserved_settings(spec: ModelSpec, file: JsonFile) -> Iterator[Failure]:
@@ -96,9 +101,14 @@ def _unserved_settings(spec: ModelSpec, file: JsonFile) -> Iterator[Failure]:
         message = f"The model has a pipeline of its own for {spec.task}, which loadbay does not run."
         hint, where = f"Remove `custom_pipelines`, or {use_class}.", file.where("custom_pipelines")
         yield Failure(Kind.ARTIFACT_FORMAT, message, hint=hint, where=where)
-    if (folder / "alphabet.json").exists() and spec.task == "automatic-speech-recognition":
-        message = "The model comes with an n-gram language model, but its speech is decoded without it."
-        yield Failure(Kind.ARTIFACT_FORMAT, message, severity="warning", hint=f"To use it, {use_class}.")
+    if (
+        spec.task == "automatic-speech-recognition"
+        and spec.folder_settings
+        and (folder / "alphabet.json").exists()
+    ):
+        message = "The model comes with an n-gram language model, which loadbay does not decode speech with."
+        hint = f"Set `folder_settings: false` to do without it, or {use_class}."
+        yield Failure(Kind.ARTIFACT_FORMAT, message, hint=hint)
     for key, value in file.data.items():
         if any(name in key for name in _KERNEL_KEYS) and "/" in str(value) and not spec.trust_remote_code:
             message = f"`{key[:80]}` names a kernel on the hub, which is remote code."

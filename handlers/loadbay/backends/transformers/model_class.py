@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from loadbay.artifacts.json_file import read_json
+from loadbay.backends.settings import Settings, read_settings
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, diagnose, summary
 from loadbay.host.private import private, using_private
@@ -43,6 +44,13 @@ def read_config(spec: ModelSpec, folder: Path) -> Any:
         raise LoadError(Failure(Kind.VERSION_MISMATCH, message, hint=hint, where=where)) from None
 
 
+def settings_of(spec: ModelSpec, folder: Path, config: Any) -> Settings:
+    """A family may have names of its own for these keys, which its config's attributes translate."""
+    of_text = config.get_text_config()
+    lengths = {key: getattr(of_text, key, None) for key in ("max_position_embeddings", "pad_token_id")}
+    return read_settings(spec, folder, {**config.to_dict(), "text_config": lengths})
+
+
 def cannot_build(error: Exception) -> Failure:
     if isinstance(error, ImportError):
         return replace(diagnose(error)[0], stage="check")
@@ -50,13 +58,15 @@ def cannot_build(error: Exception) -> Failure:
     return Failure(Kind.CONFIG_INVALID, message, hint="Restore the model's own.", cause=summary(error))
 
 
-def model_class(spec: ModelSpec, config: Any) -> Any:
+def model_class(spec: ModelSpec, config: Any, settings: Settings) -> Any:
     """An `AutoModel` class for the folder's own code, and otherwise the class itself."""
     transformers = import_transformers()
     saved = [name for name in config.architectures or () if isinstance(name, str)]
     own_code = getattr(config, "auto_map", {}) if spec.trust_remote_code else {}
     with importing:
-        autos = auto_classes(spec.task)
+        autos = (
+            [transformers.AutoModelForCausalLM] if settings.sentence.score_tokens else auto_classes(spec.task)
+        )
         if spec.task == "tensor":
             names = [name for name, code in own_code.items() if str(code).rpartition(".")[2] in saved]
             if found := [getattr(transformers, one) for one in names + saved if hasattr(transformers, one)]:

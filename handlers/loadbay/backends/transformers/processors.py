@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from PIL.Image import Image
 
-from loadbay.backends.processing import Processing, Tokenizer
+from loadbay.backends.processing import Processing
+from loadbay.backends.settings import Settings
+from loadbay.backends.settings.folders import TASKS_WITH_SETTINGS
+from loadbay.backends.settings.tokenizing import Tokenizer, from_transformers
 from loadbay.backends.transformers.checkpoint import read_checkpoint
-from loadbay.backends.transformers.model_class import cannot_build, pipeline_class, read_config
-from loadbay.backends.transformers.sentence_settings import SentenceSettings, read_sentence_settings
+from loadbay.backends.transformers.model_class import cannot_build, pipeline_class, read_config, settings_of
 from loadbay.config import ModelSpec
-from loadbay.config.schema import TEXT_TASKS
 from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.host.private import using_private
 from loadbay.llm.imports import import_transformers, importing
@@ -26,24 +28,17 @@ _COMPONENTS = {
     "feature_extractor": ("AutoFeatureExtractor", ["*processor_config.json"]),
     "processor": ("AutoProcessor", ["*processor_config.json"]),
 }
-_USUAL_LENGTH = 512
-_NO_LIMIT = 10**9  # transformers writes 1e30 for a limit that it does not know
 
 
 def read_processing(spec: ModelSpec, folder: Path) -> Processing:
     """For the text and image tasks."""
-    if spec.task not in (*TEXT_TASKS, "image-classification"):
+    if spec.task not in TASKS_WITH_SETTINGS:
         return Processing()
     config = read_config(spec, folder)
-    if spec.task == "text-embedding":
-        settings = read_sentence_settings(spec, folder)
-        tokenizer = _tokenizer(spec, folder, config, settings)
-        return Processing(tokenizer, settings.prompts, settings.default_prompt, settings.normalize)
-    labels = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
+    found = Processing(settings_of(spec, folder, config), is_built_from_settings=True)
     if spec.task == "image-classification":
-        return Processing(to_pixels=_to_pixels(spec, folder), labels=labels, activation=_activation(config))
-    tokenizer = _tokenizer(spec, folder, config, SentenceSettings())
-    return Processing(tokenizer, labels=labels, activation=_activation(config))
+        return replace(found, to_pixels=pixel_maker(spec, folder, read_checkpoint(spec, folder).dtype))
+    return replace(found, tokenizer=_tokenizer(spec, folder, config, found.settings))
 
 
 def read_components(spec: ModelSpec, folder: Path) -> dict[str, Any]:
@@ -54,11 +49,11 @@ def read_components(spec: ModelSpec, folder: Path) -> dict[str, Any]:
             wanted = getattr(pipeline_class(spec.task), f"_load_{name}")
         if wanted is not False:
             with nullcontext() if wanted else suppress(LoadError):
-                components[name] = _component(spec, folder, name)
+                components[name] = read_component(spec, folder, name)
     return components
 
 
-def _component(spec: ModelSpec, folder: Path, name: str) -> Any:
+def read_component(spec: ModelSpec, folder: Path, name: str) -> Any:
     (loader, patterns), words = _COMPONENTS[name], name.replace("_", " ")
     key = "tokenizer" if spec.tokenizer and name == "tokenizer" else "path"
     hint = f"Write it with {loader}.from_pretrained(NAME).save_pretrained(FOLDER)."
@@ -90,57 +85,23 @@ def _component(spec: ModelSpec, folder: Path, name: str) -> Any:
     return found
 
 
-def _tokenizer(spec: ModelSpec, folder: Path, config: Any, settings: SentenceSettings) -> Tokenizer:
+def _tokenizer(spec: ModelSpec, folder: Path, config: Any, settings: Settings) -> Tokenizer:
     if spec.tokenizer:
         folder = spec.folder / spec.tokenizer
         if folder.is_file() and folder.name != "tokenizer.json":
             message = "A Hugging Face model's `tokenizer` is a folder, or the tokenizer.json in one."
             raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=spec.where("tokenizer")))
         folder = folder.parent if folder.is_file() else folder
-    tokenizer, config = _component(spec, folder, "tokenizer"), config.get_text_config()
-    if tokenizer.vocab_size > getattr(config, "vocab_size", _NO_LIMIT):
+    tokenizer, config = read_component(spec, folder, "tokenizer"), config.get_text_config()
+    if tokenizer.vocab_size > getattr(config, "vocab_size", tokenizer.vocab_size):
         message = f"The tokenizer has {tokenizer.vocab_size} tokens, and the model {config.vocab_size}."
         hint = "Use the tokenizer that the model was trained with."
         raise LoadError(Failure(Kind.WEIGHTS_MISMATCH, message, hint=hint))
-    limit = _max_length(spec, config, settings.max_length or tokenizer.model_max_length)
-    if limit <= tokenizer.num_special_tokens_to_add(pair=spec.task == "text-ranking"):
-        message = f"A `max_length` of {limit} leaves no room beside the special tokens."
-        raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=spec.where("max_length")))
-
-    def encode(text: str, pair: str | None) -> tuple[list[int], list[int] | None]:
-        found = tokenizer(
-            text.lower() if settings.lower_case else text, pair, truncation=True, max_length=limit
-        )
-        return found["input_ids"], found.get("token_type_ids")
-
-    # A classifier on a decoder finds a text's last token by the config's padding.
-    pad_ids = (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, 0)
-    pad_id = next(one for one in pad_ids if isinstance(one, int) and one >= 0)
-    return Tokenizer(encode, limit, pad_id, tokenizer.vocab_size)
+    return from_transformers(spec, settings, tokenizer)
 
 
-def _max_length(spec: ModelSpec, config: Any, saved: int) -> int:
-    positions: int = max(0, getattr(config, "max_position_embeddings", None) or 0) or _NO_LIMIT
-    if positions % 64 == 2:  # RoBERTa and its kin count positions from 2.
-        positions -= 2
-    if spec.max_length and spec.max_length > positions:
-        message = f"`max_length` is {spec.max_length}, but the model has {positions} positions."
-        raise LoadError(
-            Failure(Kind.CONFIG_INVALID, message, hint="Lower it.", where=spec.where("max_length"))
-        )
-    limit = int(spec.max_length or min(saved, positions))
-    return limit if limit < _NO_LIMIT else _USUAL_LENGTH
-
-
-def _to_pixels(spec: ModelSpec, folder: Path) -> Callable[[Image], torch.Tensor]:
-    processor = _component(spec, folder, "image_processor")
-    dtype = getattr(torch, read_checkpoint(spec, folder).dtype)
-    return lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].to(dtype)
-
-
-def _activation(config: Any) -> Literal["softmax", "sigmoid", "none"]:
-    """As transformers' pipelines choose it."""
-    problem = getattr(config, "problem_type", None)
-    if problem == "regression":
-        return "none"
-    return "sigmoid" if problem == "multi_label_classification" or config.num_labels == 1 else "softmax"
+def pixel_maker(spec: ModelSpec, folder: Path, dtype: str) -> Callable[[Image], torch.Tensor]:
+    processor = read_component(spec, folder, "image_processor")
+    return lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].to(
+        getattr(torch, dtype)
+    )

@@ -10,6 +10,7 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from loadbay.answer import TOKENS_HEADER, Answer
+from loadbay.config.schema import AnyCase
 from loadbay.failures.request_errors import InferenceFailure
 from loadbay.serving.openai.parameters import BadParameter
 from loadbay.tasks.texts import MAX_TEXTS
@@ -40,6 +41,9 @@ class Retrieval(BaseModel):
     task: ClassVar[str]
     model: str | None = None
     user: str | None = None
+    prompt_name: str | None = None
+    truncate: bool | None = None
+    truncation_direction: Annotated[Literal["left", "right"] | None, AnyCase] = None
 
     @classmethod
     def read(cls, data: dict[str, Any]) -> "Retrieval":
@@ -57,6 +61,11 @@ class Retrieval(BaseModel):
     @abstractmethod
     def body(self) -> dict[str, Any]:
         """The request as the model's task takes it."""
+
+    def _options(self, *names: str) -> dict[str, Any]:
+        """Those that the task reads under the same names."""
+        shared = {"prompt_name", "truncate", "truncation_direction"}
+        return {name: value for name, value in self if name in {*shared, *names} and value not in (None, "")}
 
     @abstractmethod
     def _reply(self, result: Any) -> dict[str, Any]: ...
@@ -78,10 +87,10 @@ class Embeddings(Retrieval):
     input: Annotated[list[str], Field(min_length=1, fail_fast=True), BeforeValidator(_texts)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    prompt_name: str | None = None
+    normalize: bool | None = None
 
     def body(self) -> dict[str, Any]:
-        return {"text": self.input, **({"prompt_name": self.prompt_name} if self.prompt_name else {})}
+        return {"text": self.input, **self._options("normalize")}
 
     def _reply(self, result: Any) -> dict[str, Any]:
         vectors = np.array(result, dtype="<f4")
@@ -104,9 +113,10 @@ class Rerank(Retrieval):
     documents: list[Annotated[str, BeforeValidator(_document)]] = Field(min_length=1, fail_fast=True)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
+    raw_scores: bool | None = None
 
     def body(self) -> dict[str, Any]:
-        return {"query": self.query, "texts": self.documents}
+        return {"query": self.query, "texts": self.documents, **self._options("raw_scores")}
 
     def _reply(self, result: Any) -> dict[str, Any]:
         results = [{"index": one["index"], "relevance_score": one["score"]} for one in result[: self.top_n]]

@@ -1,13 +1,12 @@
-"""A text model with the pooling and the layers that give one vector for each text."""
+"""The pooling and the layers that make one vector of a text's token states."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from loadbay.backends.transformers.sentence_settings import Dense, SentenceSettings
+from loadbay.backends.settings.sentence import Dense, SentenceSettings
 
 
 def _sum(states: Tensor, weights: Tensor) -> Tensor:
@@ -29,17 +28,16 @@ _POOLING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class SentenceEncoder(nn.Module):
-    def __init__(self, model: Any, settings: SentenceSettings) -> None:
+class Pooling(nn.Module):
+    def __init__(self, settings: SentenceSettings) -> None:
         super().__init__()
-        self.model, self._settings = model, settings
+        self._modes = settings.pooling
         self.layers = nn.Sequential(*(_dense(one) if one else _Normalize() for one in settings.layers))
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> Any:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        states = self.model(input_ids=input_ids, attention_mask=attention_mask, **types)[0].float()
-        pooled = [_POOLING[mode](states, attention_mask[..., None]) for mode in self._settings.pooling]
-        return self.layers(torch.cat(pooled, 1))[:, : self._settings.width]
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        pooled = [_POOLING[mode](states.float(), mask[..., None]) for mode in self._modes]
+        vectors: Tensor = self.layers(torch.cat(pooled, 1))
+        return vectors
 
 
 class _Normalize(nn.Module):
@@ -47,12 +45,19 @@ class _Normalize(nn.Module):
         return nn.functional.normalize(vectors, dim=1)
 
 
+class _Linear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.float(), requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias.float(), requires_grad=False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return nn.functional.linear(vectors, self.weight, self.bias)
+
+
 def _dense(dense: Dense) -> nn.Module:
     path = dense.weights
     state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    outputs, inputs = state["linear.weight"].shape
-    linear = nn.Linear(inputs, outputs, "linear.bias" in state, device="meta")
-    linear.load_state_dict(
-        {key.removeprefix("linear."): one.float() for key, one in state.items()}, assign=True
+    return nn.Sequential(
+        _Linear(state["linear.weight"], state.get("linear.bias")), getattr(nn, dense.activation)()
     )
-    return nn.Sequential(linear, getattr(nn, dense.activation)())
