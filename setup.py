@@ -71,6 +71,7 @@ setup(
             "requests",
             "ruff",
             "selenium",
+            "sentence-transformers>=6",
             "setuptools",
             "soundfile",
             "tritonclient[http]",

@@ -76,6 +76,14 @@ def bert(folder, head="Model", **settings):
     return save(folder, getattr(tf, f"Bert{head}"), _TEXT | settings, tokenizer())
 
 
+def qwen(folder, head):
+    settings = _TEXT | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 8}
+    words = tf.TokenizersBackend(
+        tokenizer_object=tokenizer().backend_tokenizer, pad_token="[PAD]", model_max_length=64
+    )
+    return save(folder, getattr(tf, f"Qwen3{head}"), settings, words)
+
+
 def vit(folder, head="Model"):
     return save(folder, getattr(tf, f"ViT{head}"), _VISION, tf.ViTImageProcessorPil(size=_SQUARE))
 

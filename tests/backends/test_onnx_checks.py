@@ -86,7 +86,7 @@ def test_the_newest_version_that_check_names_is_the_newest_that_loads(archive, h
 @pytest.mark.parametrize(
     ("inputs", "output", "keys", "words"),
     [
-        ("string[n] x", "string[n]", "", "takes x: string [any]"),
+        ("string[n] x", "string[n]", TEXT, "takes x: string [any]"),
         ("seq(float[n]) x", "float[n]", "", "takes x: sequence"),
         ("float[n] x", "bfloat16[n]", "", "y: bfloat16"),
         ("float[n, 3] x", "float[n, 3]", IMAGE, "square images"),

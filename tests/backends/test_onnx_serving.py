@@ -118,6 +118,15 @@ def test_labels_and_maps_as_scikit_learn_exports_them_are_json(archive):
     assert client.post("net", json=[[0.25, 0.75]]).json() == expected
 
 
+def test_a_graph_takes_strings(archive):
+    text = """(string[n, 1] word) => (int64[n, 1] code) {
+        code = ai.onnx.ml.LabelEncoder <keys_strings = ["no", "sí"], values_int64s = [4, 7]> (word)
+    }"""
+    client = served(archive, graph(text, '"" : 17, "ai.onnx.ml" : 2'))
+    assert client.post("net", json=[["sí"], ["no"], ["other"]]).json() == [[7], [4], [-1]]
+    assert [client.post("net", json=bad).status_code for bad in (["no"], [[1]])] == [400, 400]
+
+
 @pytest.mark.parametrize(
     ("image", "axes"),
     [("float[n, 3, h, w]", "2, 3"), ("float16[1, 3, 8, 8]", "2, 3"), ("float[4, 8, 8, 3]", "1, 2")],

@@ -66,6 +66,8 @@ def server(tmp_path_factory):
         "task": "text-embedding",
         "tokenizer": str(traced / "tokenizer"),
     }
+    for name, length in {"sentiment": 512, "embed": 256, "traced": 512}.items():
+        config["models"][name]["max_length"] = length
     (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
     with serve(folder, tmp_path_factory.mktemp("server")) as server:
         server.wait_until_loaded()
@@ -120,7 +122,6 @@ def test_sentiment_agrees_with_transformers(answers):
         assert_same_classes(answers["sentiment", text], classify(text, top_k=None, truncation=True), text)
 
 
-# The folder of sentence-transformers has a limit of its own, which the trace's tokenizer lacks.
 @pytest.mark.parametrize(("name", "max_length"), [("embed", 256), ("traced", 512)])
 def test_embeddings_agree_with_transformers(answers, name, max_length):
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.REPOSITORIES["embed"])

@@ -96,7 +96,7 @@ def test_embeddings_are_pooled_over_real_tokens(assemble, pooling, normalize):
 
 
 def test_every_way_to_send_a_text_gives_the_same_result(embedder):
-    bodies = [b"a b", b'"a b"', {"text": "a b"}, {"inputs": "a b"}, Request(files={"text": b"a b", "x": b""})]
+    bodies = [b"a b", b'"a b"', {"text": "a b"}, {"inputs": "a b"}, Request(files={"text": b"a b", "id": b"7"})]
     assert embedder.predict(bodies) == embedder.predict(["a b"]) * len(bodies)
 
 
@@ -123,7 +123,7 @@ def test_bad_text_is_refused_with_its_reason(embedder, body, message):
 def test_long_texts_are_cut_to_the_first_limit_given(assemble, saved, key, length):
     files = {**FILES, "tokenizer_config.json": f'{{"model_max_length": {saved}}}'}
     task, _ = assemble(None, files=files, task="text-embedding", tokenizer=".", max_length=key)
-    assert task.preprocess(Request("a " * 600))["input_ids"].shape == (1, length)
+    assert task.preprocess(Request({"text": "a " * 600, "truncate": True}))["input_ids"].shape == (1, length)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def classifier(assemble, module):
     [
         {"text": "a b", "text_pair": "c"},
         {"inputs": {"text": "a b", "text_pair": "c"}},
-        {"text": "a b", "text_pair": "c", "request_id": "7", "note": None},
+        {"text": "a b", "text_pair": "c", "request_id": "7", "prompt_name": None},
         b'{"text": "a b", "text_pair": "c"}',
         Request(files={"text": b"a b", "text_pair": b"c"}),
         Request(b"a b", files={"data": b"a b", "text_pair": b"c"}),

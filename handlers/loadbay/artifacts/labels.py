@@ -139,7 +139,7 @@ def _of_table(lines: list[str]) -> list[str]:
 
 
 def _of_lines(lines: list[str]) -> list[str]:
-    """Each line is a label, unless the lines are numbered. In `1 star` and `2 stars`, the number is the label's."""
+    """Each line is a label, unless they are numbered. In `1 star` and `2 stars`, the number is no index."""
     has_heading = len(lines) > 2 and _HEADING.fullmatch(lines[0]) and not re.search(r"\d", lines[0])
     body = lines[1:] if has_heading else lines
     for pattern, name_at in ((_INDEX_FIRST, 1), (_INDEX_LAST, 0)):

@@ -18,7 +18,7 @@ class DeclaredModule:
     """It takes its inputs by position or by name, and raises `BadRequest` for any that do not fit."""
 
     inputs: Mapping[str, torch.Tensor | StringInput]
-    """In order, with a meta tensor for numbers. A size that may vary is 1. A name need not be an identifier."""
+    """In order, with meta tensors for numbers. A size that may vary is 1. A name may be any text."""
     output_names: Sequence[str]
     """A lone output is returned as it is, and several as a dict."""
     sigmoid_outputs: Collection[str] = ()

@@ -36,7 +36,7 @@ class TopClasses:
                 self._labels, self._source = saved, "config.json"
 
     def __call__(
-        self, output: Any, top_k: int | None = None, activation: str | None = None
+        self, output: Any, top_k: int | None = None, function_to_apply: str | None = None
     ) -> list[dict[str, Any]]:
         """The best classes of one input. A request may choose how many, and their activation."""
         refuse_meta(output)
@@ -44,7 +44,7 @@ class TopClasses:
         labelled = len(values) == len(self._labels)
         if not labelled:
             self._note_miscount(len(values))
-        best, indexes = self.activation(values, activation).topk(min(top_k or self._spec.top_k, len(values)))
+        best, indexes = self.activation(values, function_to_apply).topk(min(top_k or self._spec.top_k, len(values)))
         return [
             {"label": self._labels[index] if labelled else str(index), "score": score}
             for score, index in zip(best.tolist(), indexes.tolist(), strict=True)

@@ -56,24 +56,3 @@ def fields_beside(request: Request, used: bytes) -> dict[str, bytes]:
     """A form's fields, less the one that holds `used`."""
     source = next((name for name in (*BODY_FIELDS, *request.files) if request.files.get(name) == used), None)
     return {name: value for name, value in request.files.items() if name != source}
-
-
-def refuse_further_input(unread: Mapping[str, Any]) -> None:
-    """For a task that takes no text, so that a note may be dropped. A file or a tensor may not."""
-    for name, value in unread.items():
-        is_bookkeeping = _BOOKKEEPING.fullmatch(shown := str(name)[:80])
-        if value and not is_bookkeeping and (_LIKE_THE_INPUT.fullmatch(shown) or _is_file_or_tensor(value)):
-            raise BadRequest(f"This model would ignore `{shown}`. Send one input a request, in one field.")
-
-
-def _is_file_or_tensor(value: Any) -> bool:
-    if isinstance(value, bytes):
-        return bool(_BINARY.search(value, 0, _LOOKED_AT)) or _is_file_or_tensor(
-            value[:_LOOKED_AT].decode("latin-1")
-        )
-    if isinstance(value, str):
-        return bool(_ENCODED_INPUT.match(value, 0, _LOOKED_AT))
-    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return any(
-        isinstance(one, list | Mapping) or (isinstance(one, str) and _is_file_or_tensor(one)) for one in inner
-    )

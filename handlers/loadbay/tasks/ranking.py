@@ -89,7 +89,7 @@ class TextRanking(TextTask):
         return results
 
     def _scored(self, vector: torch.Tensor, activation: str | None) -> tuple[float, float]:
-        """A pair's relevance before and after the activation. Of two classes, the second is the relevant one."""
+        """A pair's relevance before and after the activation. Of two classes, the second means relevant."""
         if len(vector) > 2:
             message = f"A ranker gives a pair one score or two, but this model gives {len(vector)}."
             hint = "Use a cross-encoder, or send `text_pair` to the task text-classification."

@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch.nn.functional import normalize
 
-from loadbay.answer import Answer, Counted, marked_truncated
+from loadbay.answer import Answer, Counted
 from loadbay.backends.settings.pooling import Pooling
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, listed
 from loadbay.model import BadRequest, Model, Request
 from loadbay.tasks.activations import require_finite
+from loadbay.tasks.bodies import noting_a_cut
 from loadbay.tasks.classification import TopClasses, logit_rows, main_output
 from loadbay.tasks.fields import is_read_by_class, known_fields
 from loadbay.tasks.forward import call, refuse_meta
@@ -81,7 +81,6 @@ class TextTask(Task):
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._encoder = Encoder(spec, device, self.processing)
-        self._cut_requests: WeakSet[Request] = WeakSet()
         self._sample_file = sample_file(spec)
         # The warm-up finds out whether the module takes batches and padding, or needs one length.
         self._can_batch = self._can_pad = False
@@ -106,9 +105,7 @@ class TextTask(Task):
         content = self._content(request, lenient, (*names, "parameters"))
         data, given = split_options(content, (*self.input_names, *self.extras), names, lenient)
         asked = self._asked(data, TextOptions.read(given) if given else NO_OPTIONS, lenient)
-        tokens, is_cut = self._encoder.encode(asked.texts, asked.options)
-        if is_cut:
-            self._cut_requests.add(request)
+        tokens, request.was_cut = self._encoder.encode(asked.texts, asked.options)
         found = _OneText(tokens[0]) if asked.is_one else _Texts(tokens)
         found.asked = asked
         return found
@@ -142,8 +139,7 @@ class TextTask(Task):
         return results[0] if asked.is_one else counted_as(output, results)
 
     def answer(self, result: Any, request: Request) -> Answer:
-        answer = super().answer(result, request)
-        return marked_truncated(answer) if request in self._cut_requests else answer
+        return noting_a_cut(super().answer(result, request), request)
 
     @torch.inference_mode()
     def warm_up(self, model: Model) -> bool:

@@ -40,7 +40,7 @@ def texts_in(data: Any, extras: Collection[str], lenient: bool) -> Text | list[T
 def split_options(
     data: Any, inputs: Collection[str], names: Collection[str], lenient: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """The data without the options of these names, and those. Each may be in `parameters`, as may a prompt's name."""
+    """The data without its options, and the options. They may be in `parameters`, as may `prompt_name`."""
     if not isinstance(data, Mapping):
         return data, {}
     if data.keys().isdisjoint(inputs):

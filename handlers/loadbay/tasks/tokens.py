@@ -77,8 +77,9 @@ class Encoder:
 
         if not (self._entry_allows_cut if options.allows_cut is None else options.allows_cut):
             length = f"{'over ' if is_partly_read else ''}{len(encoded.ids)} tokens"
+            subject = name if pair is None else f"{name} with its pair"
             raise TooLong(
-                f"{name}{'' if pair is None else ' with its pair'} has {length}, but the model reads {limit}. "
+                f"{subject} has {length}, but the model reads {limit}. "
                 "To cut it, send `truncate: true`, or set `max_length` in the model's entry."
             )
         if render:

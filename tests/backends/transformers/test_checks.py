@@ -41,6 +41,11 @@ def without_a_tensor(folder):
         (configured(num_hidden_layers=1), "weights_mismatch", "leaves out"),
         (configured(model_type="bert9"), "version_mismatch", "bert9"),
         (configured(quantization_config={"bits": 4}), "artifact_format", "quantised"),
+        (
+            lambda folder: tiny.edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["a.B", None]}),
+            "config_invalid",
+            "tokenizer_config.json names code",
+        ),
         (cut("model.safetensors"), "artifact_corrupt", "model.safetensors"),
         (cut("config.json"), "artifact_corrupt", "config.json"),
         (cut("tokenizer.json"), "artifact_corrupt", "tokenizer"),

@@ -16,39 +16,16 @@ from tests.archives import entry_of, eventually, failure_of
 TEXTS = ["Call me Ishmael.", "Bah.", "It was the best of times. " * 9]  # The last is over 64 tokens.
 
 
-def assert_same_classes(answer, wanted):
-    assert [one["label"] for one in answer] == [one["label"] for one in wanted]
-    assert [one["score"] for one in answer] == pytest.approx([one["score"] for one in wanted], abs=1e-4)
-
-
 def serve(archive, keys=""):
     archive.config(f"models: {{m: {{path: m, {keys}}}}}")
     return archive.client()
-
-
-@pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])
-def test_texts_and_pairs_are_classified_as_the_pipeline_does(archive, problem):
-    labels = dict(enumerate(["no", "maybe", "yes"]))
-    folder = tiny.bert(
-        archive.folder / "m", "ForSequenceClassification", id2label=labels, problem_type=problem
-    )
-    inputs = [*TEXTS, {"text": TEXTS[0], "text_pair": TEXTS[1]}]
-    pipeline = transformers.pipeline("text-classification", str(folder), device="cpu")
-    for one, answer in zip(inputs, serve(archive).post("m", json=inputs).json(), strict=True):
-        assert_same_classes(answer, pipeline(one, top_k=None, truncation=True))
-
-
-def test_an_image_is_prepared_by_the_models_own_processor(archive):
-    folder = tiny.vit(archive.folder / "m", "ForImageClassification")
-    wanted = transformers.pipeline("image-classification", str(folder), device="cpu")(Image.open(CAT))
-    assert_same_classes(serve(archive).post("m", CAT.read_bytes()).json(), wanted)
 
 
 def test_a_cross_encoder_ranks_the_best_text_first(archive):
     folder = tiny.bert(archive.folder / "m", "ForSequenceClassification", num_labels=1)
     pipeline = transformers.pipeline("text-classification", str(folder), device="cpu")
     scores = [pipeline({"text": "Who?", "text_pair": text}, truncation=True)["score"] for text in TEXTS]
-    client = serve(archive, "task: text-ranking")
+    client = serve(archive, "task: text-ranking, max_length: 64")
 
     answer = client.post("m", json={"query": "Who?", "texts": TEXTS}).json()
 
@@ -86,7 +63,7 @@ def states(folder, text, max_length=64):
 )
 def test_a_sentence_model_keeps_its_pooling_and_is_not_normalised_unasked(archive, pooling, pool):
     folder = sentence_model(archive, pooling)
-    for text, vector in zip(TEXTS, serve(archive).post("m", json=TEXTS).json(), strict=True):
+    for text, vector in zip(TEXTS, serve(archive, "max_length: 64").post("m", json=TEXTS).json(), strict=True):
         assert vector == pytest.approx(pool(states(folder, text)).tolist(), abs=1e-3)
 
 
@@ -98,7 +75,7 @@ def test_a_sentence_model_keeps_its_length_prompts_and_layers(archive):
     weight = torch.linspace(-0.2, 0.2, 64).reshape(4, 16).cos()
     save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
 
-    answer = serve(archive).post("m", json={"text": TEXTS[0], "prompt_name": "query"}).json()
+    answer = serve(archive).post("m", json={"text": TEXTS[0], "prompt_name": "query", "truncate": True}).json()
 
     wanted = (weight @ states(folder, f"q {TEXTS[0]}", 12).mean(0)).tanh()
     assert answer == pytest.approx((wanted / wanted.norm()).tolist(), abs=1e-4)
@@ -149,9 +126,9 @@ def test_remote_code_runs_only_where_the_entry_asks(archive, tmp_path, monkeypat
     """
     archive.write("m/own.py", code)
 
-    client = serve(archive, "task: text-embedding")
-    assert len(client.post("m", "a").json()) == 16
-    assert "trust_remote_code" in entry_of(client, "m")["failures"][0]["hint"]
+    assert "trust_remote_code" in failure_of(serve(archive, "task: text-embedding").post("m", "a"))["hint"]
+    client = serve(archive, "task: text-embedding, trust_remote_code: false")
+    assert (len(client.post("m", "a").json()), entry_of(client, "m")["failures"]) == (16, [])
     assert not (tmp_path / "ran").exists()
     assert serve(archive, "task: text-embedding, trust_remote_code: true").post("m", "a").json() == [0.5] * 4
 

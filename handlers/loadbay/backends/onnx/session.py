@@ -56,7 +56,7 @@ class Session(DeclaredModule):
         return list(map(self._from_numpy, outputs))
 
     def _array(self, declared: Value, value: Any) -> Any:
-        """What is neither a torch tensor nor strings comes from a class, and goes to ONNX Runtime as it is."""
+        """Anything but a torch tensor or strings comes from a class, and is passed on as it is."""
         if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
             if declared.type != "string" or not _fits(value.shape, declared.shape):
                 raise self._refusal(str(Value(declared.name, "string", value.shape)))

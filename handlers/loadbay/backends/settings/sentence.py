@@ -111,7 +111,7 @@ class _LogitScore(_File):
 
 
 def read_sentence(spec: ModelSpec, folders: list[Path], config: Mapping[str, Any]) -> SentenceSettings:
-    """From the first folder with a modules.json. The entry's `pooling` and `normalize` come before its own."""
+    """From the first folder with a modules.json. The entry's `pooling` and `normalize` come first."""
     folder = next((one for one in folders if (one / "modules.json").exists()), None)
     try:
         settings = _read(spec, folder) if folder else _without_modules(spec, folders, config)

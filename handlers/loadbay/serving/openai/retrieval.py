@@ -48,7 +48,8 @@ class Retrieval(BaseModel):
     @classmethod
     def read(cls, data: dict[str, Any]) -> "Retrieval":
         try:
-            return cls.model_validate({key: value for key, value in data.items() if value is not None})
+            given = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+            return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             problem = (
