@@ -83,7 +83,13 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, name, content, messa
 
 @pytest.mark.parametrize(
     "labels",
-    [["1 star", "2 stars"], ["class 1", "class 0"], ["Boeing 737", "Airbus 320"], ["tench, Tinca", "cat"], ["1", "0"]],
+    [
+        ["1 star", "2 stars"],
+        ["class 1", "class 0"],
+        ["Boeing 737", "Airbus 320"],
+        ["tench, Tinca", "cat"],
+        ["1", "0"],
+    ],
 )
 def test_a_number_or_a_comma_may_be_part_of_a_label(tmp_path, labels):
     (tmp_path / "a.txt").write_text("\n".join(labels))

@@ -96,7 +96,13 @@ def test_embeddings_are_pooled_over_real_tokens(assemble, pooling, normalize):
 
 
 def test_every_way_to_send_a_text_gives_the_same_result(embedder):
-    bodies = [b"a b", b'"a b"', {"text": "a b"}, {"inputs": "a b"}, Request(files={"text": b"a b", "id": b"7"})]
+    bodies = [
+        b"a b",
+        b'"a b"',
+        {"text": "a b"},
+        {"inputs": "a b"},
+        Request(files={"text": b"a b", "id": b"7"}),
+    ]
     assert embedder.predict(bodies) == embedder.predict(["a b"]) * len(bodies)
 
 

@@ -61,7 +61,9 @@ def client(tmp_path_factory):
     archive.write("words/tokenizer.json", paired_tokenizer().to_str())
     archive.write("words/tokenizer_config.json", '{"model_max_length": 8}')
     archive.write("index_to_name.json", '["cat", "dog", "bird"]')
-    archive.classes("class Own(Model):\n    def inference(self, inputs): return [torch.ones(3) for _ in inputs]")
+    archive.classes(
+        "class Own(Model):\n    def inference(self, inputs): return [torch.ones(3) for _ in inputs]"
+    )
     archive.config("""
         models:
           classify: &classify {path: Reordered.pt, task: text-classification, tokenizer: words}
@@ -77,7 +79,11 @@ def client(tmp_path_factory):
 
 
 def with_text(route, text, **more):
-    return {**BODIES[route], next(one for one in ("inputs", "input", "query") if one in BODIES[route]): text, **more}
+    return {
+        **BODIES[route],
+        next(one for one in ("inputs", "input", "query") if one in BODIES[route]): text,
+        **more,
+    }
 
 
 @pytest.mark.parametrize("route", BODIES)
@@ -112,7 +118,10 @@ def test_a_pair_is_cut_as_tokenizers_cuts_it(pair_task, first, second, limit, si
     found = pair_task.preprocess(
         Request({"text": text, "text_pair": pair, "max_length": limit, "truncation_direction": side})
     )
-    assert (found["input_ids"][0].tolist(), found["token_type_ids"][0].tolist()) == (wanted.ids, wanted.type_ids)
+    assert (found["input_ids"][0].tolist(), found["token_type_ids"][0].tolist()) == (
+        wanted.ids,
+        wanted.type_ids,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -131,14 +140,19 @@ def test_pairs_may_be_lists(client):
 @pytest.mark.parametrize("route", ["embed", "v1/embeddings"])
 def test_each_request_of_a_batch_is_normalised_as_it_asks(client, route):
     replies = client.batch((route, with_text(route, "a b", normalize=one)) for one in (True, False))
-    unit, plain = (torch.tensor(one.json() if route == "embed" else one.json()["data"][0]["embedding"]) for one in replies)
+    unit, plain = (
+        torch.tensor(one.json() if route == "embed" else one.json()["data"][0]["embedding"])
+        for one in replies
+    )
     assert float(plain.norm()) != pytest.approx(1, abs=0.01)
     torch.testing.assert_close(unit, plain / plain.norm())
 
 
 def test_a_ranker_takes_the_options_of_text_embeddings_inference(client):
     best = client.post("rank", json=BODIES["rank"]).json()[0]
-    [raw] = client.post("rank", json={**BODIES["rank"], "raw_scores": True, "return_text": True, "top_n": 1}).json()
+    [raw] = client.post(
+        "rank", json={**BODIES["rank"], "raw_scores": True, "return_text": True, "top_n": 1}
+    ).json()
     logit = pytest.approx(math.log(best["score"] / (1 - best["score"])), abs=1e-5)
     assert raw == {"index": best["index"], "score": logit, "text": BODIES["rank"]["texts"][best["index"]]}
 
@@ -159,7 +173,11 @@ def test_a_ranker_that_ends_in_a_sigmoid_gets_no_second_one(client):
         ("embed", {"inputs": "a", "parameters": 1}, "an object"),
         ("embed", {"inputs": "a", "input_ids": [1]}, "would ignore `input_ids`"),
         ("embed", {"inputs": "a", "options": {"normalize": False}}, "would ignore `options`"),
-        ("embed", {"inputs": "a", "normalize": True, "parameters": {"normalize": False}}, "another beside it"),
+        (
+            "embed",
+            {"inputs": "a", "normalize": True, "parameters": {"normalize": False}},
+            "another beside it",
+        ),
         ("embed", {"inputs": "a" + " " * 100_000 + "b"}, "over 100,000 characters"),
         ("classify", {"inputs": "a", "parameters": {"top_k": 0}}, "`top_k`"),
         ("classify", {"inputs": "a", "truncate": True, "truncation": False}, "not both"),
@@ -174,7 +192,8 @@ def test_what_cannot_be_honoured_is_refused(client, route, body, words):
 @given(
     st.sampled_from(sorted(BODIES)),
     st.booleans(),
-    st.sampled_from(["seed", "pooling", "lora_id", "ids", "requestId", "user", "Meta-Data"]) | st.text("xyZ_0"),
+    st.sampled_from(["seed", "pooling", "lora_id", "ids", "requestId", "user", "Meta-Data"])
+    | st.text("xyZ_0"),
     st.sampled_from([None, False, True, 0, 2, 0.5, "", "a", [], [1], {}, {"a": 1}]),
 )
 def test_an_unknown_field_is_refused_unless_it_is_bookkeeping(client, route, is_parameter, name, value):

@@ -44,7 +44,9 @@ class TopClasses:
         labelled = len(values) == len(self._labels)
         if not labelled:
             self._note_miscount(len(values))
-        best, indexes = self.activation(values, function_to_apply).topk(min(top_k or self._spec.top_k, len(values)))
+        best, indexes = self.activation(values, function_to_apply).topk(
+            min(top_k or self._spec.top_k, len(values))
+        )
         return [
             {"label": self._labels[index] if labelled else str(index), "score": score}
             for score, index in zip(best.tolist(), indexes.tolist(), strict=True)

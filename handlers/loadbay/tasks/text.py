@@ -33,7 +33,7 @@ _TEXTS_PER_CALL = 32
 # Attention may take memory by the square of a call's width.
 _SQUARED_TOKENS_PER_CALL = 16 * 512**2
 _MOST_SCORES = 1 << 18
-_HUGGING_FACE_CLIENT = re.compile(r"hf_hub/|@huggingface/inference")
+_HUGGING_FACE_CLIENT = re.compile(r"\bhf_hub/|@huggingface/inference")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from loadbay.backends.processing import Processing
-from loadbay.backends.settings.tokenizing import Encoded, Render
+from loadbay.backends.settings.tokenizing import Render
 from loadbay.config import ModelSpec
 from loadbay.failures import listed
 from loadbay.llm.generation import TooLong
@@ -83,9 +83,9 @@ class Encoder:
                 "To cut it, send `truncate: true`, or set `max_length` in the model's entry."
             )
         if render:
-            return self._cut_rendered(
-                encoded, limit, cuts_left, self._ending(render, prompt, pair is not None)
-            )
+            ids = encoded.ids[-limit:] if cuts_left else encoded.ids[:limit]
+            ending = self._ending(render, prompt, pair is not None)[-limit:]
+            return ids[: limit - len(ending)] + ending, None, True
         kept = _kept(encoded.sources, limit, cuts_left, options.truncation)
         type_ids = encoded.type_ids
         return [encoded.ids[at] for at in kept], type_ids and [type_ids[at] for at in kept], True
@@ -96,22 +96,16 @@ class Encoder:
             raise BadRequest(f"The model has no prompt `{name[:80]}`. It has {listed(prompts) or 'none'}.")
         return self._sentence.default_prompt if name is None else prompts[name]
 
-    def _ending(self, render: Render, prompt: str, has_pair: bool) -> int:
-        """How many tokens the template writes after the texts: those that two renderings end with."""
+    def _ending(self, render: Render, prompt: str, has_pair: bool) -> list[int]:
+        """What the template writes after the texts: the tokens that two renderings both end with."""
         if not self._tokenizer.keeps_ending:
-            return 0
+            return []
         one, other = (
-            self._tokenizer.encode(render(prompt, text, text if has_pair else None), None, False).ids[::-1]
-            for text in ("7", "8 9")
+            self._tokenizer.encode(render(prompt, text, text if has_pair else None), None, False).ids
+            for text in ("7", "6 5 4")
         )
-        return next((at for at, ids in enumerate(zip(one, other, strict=False)) if ids[0] != ids[1]), 0)
-
-    @staticmethod
-    def _cut_rendered(
-        encoded: Encoded, limit: int, cuts_left: bool, ending: int
-    ) -> tuple[list[int], None, bool]:
-        from_end = limit if cuts_left else min(ending, limit)
-        return encoded.ids[: limit - from_end] + encoded.ids[len(encoded.ids) - from_end :], None, True
+        count = next((at for at in range(min(len(one), len(other))) if one[-1 - at] != other[-1 - at]), 0)
+        return one[len(one) - count :]
 
     def random(self, length: int, seed: int) -> Tokens:
         """Arbitrary ids. Real words could all be unknown to the tokenizer, and so all alike."""

@@ -52,7 +52,10 @@ def test_settings_come_from_the_folders_that_the_entry_names(archive, entry, poo
 def test_the_files_of_settings_are_known(archive):
     sentence_folder(archive)
     files = settings_files(spec_of(archive, f"{EMBED}, path: m.pt, tokenizer: bge"))
-    assert {str(one.relative_to(archive.folder / "bge")) for one in files} == {"modules.json", "1_Pooling/config.json"}
+    assert {str(one.relative_to(archive.folder / "bge")) for one in files} == {
+        "modules.json",
+        "1_Pooling/config.json",
+    }
 
 
 def test_a_config_json_beside_several_models_is_only_for_the_one_that_names_it(archive):

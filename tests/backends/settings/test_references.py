@@ -29,7 +29,9 @@ TEMPLATE = (
     "{% for one in messages %}{{ one.role[0] }} {{ one.content }} [SEP] {% endfor %}"
     "{% if add_generation_prompt %}so ?{% endif %}"
 )
-TEMPLATE_OF_PARTS = "[CLS] {% for one in messages %}{{ one.content[0].text }} {{ one.role[0] }} . {% endfor %}"
+TEMPLATE_OF_PARTS = (
+    "[CLS] {% for one in messages %}{{ one.content[0].text }} {{ one.role[0] }} . {% endfor %}"
+)
 
 
 class Outputs(torch.nn.Module):
@@ -50,20 +52,26 @@ def export(folder, auto):
     else:
         sample = tf.AutoTokenizer.from_pretrained(folder)(TEXTS[:2], padding=True, return_tensors="pt")
         sizes = {0: "texts", 1: "tokens"}
-    names = [one for one in ("pixel_values", "input_ids", "attention_mask", "token_type_ids") if one in sample]
+    names = [
+        one for one in ("pixel_values", "input_ids", "attention_mask", "token_type_ids") if one in sample
+    ]
     module, inputs = Outputs(model, names).eval(), tuple(sample[name] for name in names)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.jit.trace(module, inputs, check_trace=False).save(f"{folder}.pt")
         axes = dict.fromkeys(names, sizes)
-        torch.onnx.export(module, inputs, f"{folder}.onnx", input_names=names, dynamic_axes=axes, dynamo=False)
+        torch.onnx.export(
+            module, inputs, f"{folder}.onnx", input_names=names, dynamic_axes=axes, dynamo=False
+        )
 
 
 def embedder(pooling, *after, base="encoder", transformer=(), **whole):
     def save(root, folder):
         first = layers.Transformer(str(root / base), **dict(transformer))
         modules = [first, layers.Pooling(16, pooling), *(make() for make in after)]
-        st.SentenceTransformer(modules=modules, device="cpu", **whole).save(str(folder), create_model_card=False)
+        st.SentenceTransformer(modules=modules, device="cpu", **whole).save(
+            str(folder), create_model_card=False
+        )
 
     return base, save
 
@@ -89,7 +97,10 @@ def templated(template):
 def causal_ranker(root, folder):
     arguments = {"chat_template": {"add_generation_prompt": True}}
     first = layers.Transformer(
-        str(root / "language"), transformer_task="text-generation", processing_kwargs=arguments, **templated(TEMPLATE)
+        str(root / "language"),
+        transformer_task="text-generation",
+        processing_kwargs=arguments,
+        **templated(TEMPLATE),
     )
     modules = [first, st.cross_encoder.modules.LogitScore(true_token_id=31, false_token_id=20)]
     st.CrossEncoder(modules=modules, device="cpu", **PROMPTS).save(str(folder), create_model_card=False)
@@ -104,7 +115,9 @@ EMBEDDERS = {
     "cls": embedder("cls", layers.Normalize),
     "joined": embedder(["max", "weightedmean", "mean_sqrt_len_tokens"], similarity_fn_name="euclidean"),
     "dense": embedder("mean", lambda: layers.Dense(16, 6), layers.Normalize, truncate_dim=4, **PROMPTS),
-    "short": embedder("mean", transformer={"max_seq_length": 12, "processor_kwargs": {"truncation_side": "left"}}),
+    "short": embedder(
+        "mean", transformer={"max_seq_length": 12, "processor_kwargs": {"truncation_side": "left"}}
+    ),
     "chat": embedder("lasttoken", transformer=templated(TEMPLATE), **PROMPTS),
     "causal": ("decoder", causal_embedder),
 }
@@ -187,7 +200,10 @@ def test_embeddings_are_those_of_sentence_transformers(root, client, name):
     model = st.SentenceTransformer(str(root / name), device="cpu")
     for sent, asked in [
         ({}, {}),
-        ({"prompt_name": "document", "normalize": True}, {"prompt_name": "document", "normalize_embeddings": True}),
+        (
+            {"prompt_name": "document", "normalize": True},
+            {"prompt_name": "document", "normalize_embeddings": True},
+        ),
     ]:
         wanted = model.encode(TEXTS, batch_size=1, **asked)
         for form, found in answers(client, name, json={"inputs": TEXTS, "truncate": True, **sent}):
@@ -201,7 +217,9 @@ def test_embeddings_are_those_of_sentence_transformers(root, client, name):
 @pytest.mark.parametrize("name", RANKERS)
 def test_a_rankers_scores_are_those_of_cross_encoder(root, client, name):
     texts = [*TEXTS, ""]
-    wanted = st.CrossEncoder(str(root / name), device="cpu").predict([("Who?", one) for one in texts], batch_size=1)
+    wanted = st.CrossEncoder(str(root / name), device="cpu").predict(
+        [("Who?", one) for one in texts], batch_size=1
+    )
     for form, found in answers(client, name, json={"query": "Who?", "texts": texts, "truncate": True}):
         assert sorted(one["index"] for one in found) == [0, 1, 2, 3]
         assert_close([one["score"] for one in found], wanted[[one["index"] for one in found]], form)
@@ -244,8 +262,12 @@ def test_hugging_faces_client_works(root, client, monkeypatch):
     monkeypatch.setattr(InferenceClient, "_inner_post", post)
     pipeline = tf.pipeline("text-classification", str(root / "one-label"), device="cpu")
     assert_same_classes(at("one-label.onnx").text_classification("Bah."), pipeline("Bah.", top_k=None), "all")
-    assert_same_classes(at("one-label.onnx").text_classification("Bah.", top_k=2), pipeline("Bah.", top_k=2), "2")
-    vector = at("cls.onnx").feature_extraction(TEXTS[2], normalize=False, truncate=True, truncation_direction="left")
+    assert_same_classes(
+        at("one-label.onnx").text_classification("Bah.", top_k=2), pipeline("Bah.", top_k=2), "2"
+    )
+    vector = at("cls.onnx").feature_extraction(
+        TEXTS[2], normalize=False, truncate=True, truncation_direction="left"
+    )
     assert vector.shape == (16,)
     assert np.linalg.norm(vector) > 2
     assert at("cls.onnx").sentence_similarity("Bah.", TEXTS[:2])[1] == pytest.approx(1, abs=1e-5)

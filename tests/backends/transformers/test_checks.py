@@ -42,7 +42,9 @@ def without_a_tensor(folder):
         (configured(model_type="bert9"), "version_mismatch", "bert9"),
         (configured(quantization_config={"bits": 4}), "artifact_format", "quantised"),
         (
-            lambda folder: tiny.edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["a.B", None]}),
+            lambda folder: tiny.edit(
+                folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["a.B", None]}
+            ),
             "config_invalid",
             "tokenizer_config.json names code",
         ),

@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from PIL import Image
 from safetensors.torch import save_file
 
-from demo.photographs import CAT
 from tests import hf_models as tiny
 from tests.archives import entry_of, eventually, failure_of
 
@@ -63,7 +61,9 @@ def states(folder, text, max_length=64):
 )
 def test_a_sentence_model_keeps_its_pooling_and_is_not_normalised_unasked(archive, pooling, pool):
     folder = sentence_model(archive, pooling)
-    for text, vector in zip(TEXTS, serve(archive, "max_length: 64").post("m", json=TEXTS).json(), strict=True):
+    for text, vector in zip(
+        TEXTS, serve(archive, "max_length: 64").post("m", json=TEXTS).json(), strict=True
+    ):
         assert vector == pytest.approx(pool(states(folder, text)).tolist(), abs=1e-3)
 
 
@@ -75,7 +75,9 @@ def test_a_sentence_model_keeps_its_length_prompts_and_layers(archive):
     weight = torch.linspace(-0.2, 0.2, 64).reshape(4, 16).cos()
     save_file({"linear.weight": weight}, folder / "2_Dense/model.safetensors")
 
-    answer = serve(archive).post("m", json={"text": TEXTS[0], "prompt_name": "query", "truncate": True}).json()
+    answer = (
+        serve(archive).post("m", json={"text": TEXTS[0], "prompt_name": "query", "truncate": True}).json()
+    )
 
     wanted = (weight @ states(folder, f"q {TEXTS[0]}", 12).mean(0)).tanh()
     assert answer == pytest.approx((wanted / wanted.norm()).tolist(), abs=1e-4)

@@ -48,7 +48,9 @@ class Retrieval(BaseModel):
     @classmethod
     def read(cls, data: dict[str, Any]) -> "Retrieval":
         try:
-            given = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+            given = {
+                key: value for key, value in data.items() if value is not None or key not in cls.model_fields
+            }
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
