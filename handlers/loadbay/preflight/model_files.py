@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loadbay.artifacts.stamps import Stamp, stamp
 from loadbay.backends.registry import backend_for
+from loadbay.backends.settings.folders import settings_files
 from loadbay.config import ModelSpec
 from loadbay.preflight.usage import imports_of
 
@@ -73,7 +74,7 @@ def all_files(spec: ModelSpec, most: int | None = None) -> list[Path]:
             given,
             *(path for path in inside if _TOKENIZERS.fullmatch(path.relative_to(given).as_posix())),
         ]
-    return list(dict.fromkeys([*paths, *source_files(spec)]))
+    return list(dict.fromkeys([*paths, *settings_files(spec), *source_files(spec)]))
 
 
 def source_files(spec: ModelSpec) -> list[Path]:

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from loadbay.backends.settings import read_settings
-from loadbay.backends.settings.folders import settings_files
 from loadbay.config import read_config
 from loadbay.failures import LoadError
 from loadbay.preflight import inspect
+from loadbay.preflight.model_files import all_files
 from tests.tasks.test_text import tokenizer_json
 
 EMBED = "task: text-embedding"
@@ -49,13 +49,10 @@ def test_settings_come_from_the_folders_that_the_entry_names(archive, entry, poo
     assert read_settings(spec_of(archive, f"{EMBED}, {entry}")).sentence.pooling == (pooling,)
 
 
-def test_the_files_of_settings_are_known(archive):
+def test_the_files_of_settings_count_among_the_models_own(archive):
     sentence_folder(archive)
-    files = settings_files(spec_of(archive, f"{EMBED}, path: m.pt, tokenizer: bge"))
-    assert {str(one.relative_to(archive.folder / "bge")) for one in files} == {
-        "modules.json",
-        "1_Pooling/config.json",
-    }
+    files = all_files(spec_of(archive, f"{EMBED}, path: bge/onnx/model.onnx, tokenizer: words"))
+    assert {archive.folder / "bge" / name for name in ("modules.json", "1_Pooling/config.json")} <= set(files)
 
 
 def test_a_config_json_beside_several_models_is_only_for_the_one_that_names_it(archive):
