@@ -13,8 +13,8 @@ from tests.engines import engine_for
 CACHE_TOKENS = 200
 
 
-def generation_of(tokens, count):
-    return Generation(Prompt(tokens, count, Sampling()), lambda tokens: "." * len(tokens), ())
+def generation_of(tokens, count, scope=b"a client"):
+    return Generation(Prompt(tokens, count, Sampling(), scope), lambda tokens: "." * len(tokens), ())
 
 
 def compare_warm_with_cold(model, ranks=1, **keys):

@@ -35,6 +35,14 @@ class Counted(list[Any]):
         self.tokens = tokens
 
 
+class CutText(str):
+    """A generated text that reached its limit before the model had finished."""
+
+
+def marked_truncated(answer: Answer) -> Answer:
+    return replace(answer, headers={**answer.headers, "X-Truncated": "true"})
+
+
 def encode(result: Any) -> Answer:
     """Bytes and text stay as they are. The rest is JSON, with tensors as nested lists and NaN as null."""
     if isinstance(result, Answer):

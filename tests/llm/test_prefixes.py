@@ -57,6 +57,18 @@ def test_a_generation_that_is_dropped_early_keeps_only_the_room_that_it_used(eng
     assert finished(scheduler, [1, 2, 3, 4]).cached_tokens == 3
 
 
+@pytest.mark.parametrize("scopes", [(b"one", b"other"), (None, None)])
+def test_other_scopes_neither_wait_for_a_prompt_nor_reuse_it(tmp_path, scopes):
+    scheduler = scheduler_for("chat", engine_for(tiny(tmp_path / "model"), max_length=100, cache_tokens=400))
+    together = [generation_of(list(range(60)), 4, scope) for scope in scopes]
+    for generation in together:
+        scheduler.add(generation)
+    scheduler.step()
+    assert [(one.new_tokens, one.cached_tokens) for one in together] == [(1, 0), (1, 0)]
+    scheduler.finish(together)
+    assert scheduler.kept_tokens == (126 if scopes[0] else 0)
+
+
 def test_a_step_does_not_copy_the_cache(engine, monkeypatch):
     (scheduler := scheduler_for("chat", engine)).add(generation := generation_of([1, 2, 3], 37))
     scheduler.step()

@@ -22,7 +22,9 @@ def engine(tmp_path):
 
 
 def start(scheduler, key):
-    generation = Generation(Prompt(PROMPTS[key], 8, Sampling()), lambda tokens: "." * len(tokens), ())
+    generation = Generation(
+        Prompt(PROMPTS[key], 8, Sampling(), b"a client"), lambda tokens: "." * len(tokens), ()
+    )
     scheduler.add(generation)
     return generation
 

@@ -2,9 +2,11 @@
 
 import json
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
+from huggingface_hub import InferenceClient
 from transformers import AutoModelForCausalLM
 
 from tests.archives import Archive
@@ -14,6 +16,7 @@ from tests.reference import greedy
 PROMPT, COUNT = "Hi there", 30
 TOKENS = tokenizer().encode(PROMPT)
 SAVED = {"do_sample": False, "repetition_penalty": 1.8, "no_repeat_ngram_size": 2, "max_new_tokens": COUNT}
+BOUNDED = {"min_length": 12, "max_length": 40, "eos_token_id": 0, "sequence_bias": [[[0], 100.0]]}
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +24,19 @@ def zoo(tmp_path_factory):
     with ExitStack() as clients:
         archive = Archive(tmp_path_factory.mktemp("settings"), clients)
         (tiny(archive.folder / "plain") / "chat_template.jinja").write_text(TOOLS_TEMPLATE)
-        for name, saved in {"tuned": SAVED, "narrow": {"top_k": 1, "num_beams": 4, "top_p": 7}}.items():
+        for name, saved in {
+            "tuned": SAVED,
+            "narrow": {"top_k": 1, "num_beams": 4},
+            "bounded": BOUNDED,
+        }.items():
             (tiny(archive.folder / name) / "generation_config.json").write_text(json.dumps(saved))
         archive.config(f"""
             models:
-              plain: {{path: plain, task: text-generation, dtype: float32, max_new_tokens: {COUNT}}}
+              plain: &plain {{path: plain, task: text-generation, dtype: float32, max_new_tokens: {COUNT}}}
               tuned: {{path: tuned, task: text-generation, dtype: float32}}
-              narrow: {{path: narrow, task: text-generation, dtype: float32, max_new_tokens: {COUNT}}}
+              narrow: {{<<: *plain, path: narrow, generation_config: {{num_beams: 1}}}}
+              bounded: {{path: bounded, task: text-generation, dtype: float32}}
+              short: {{path: bounded, task: text-generation, generation_config: {{max_length: 10}}}}
         """)
         yield archive.client(), archive.folder
 
@@ -48,11 +57,32 @@ def test_generation_config_gives_the_defaults(zoo):
     assert text(zoo, "narrow") == plain != text(zoo, "narrow", top_k=-1, seed=0)
 
 
-def test_saved_settings_that_are_not_applied_are_a_warning(zoo):
-    models = zoo[0].get("_status").json()["models"]
-    [warning] = models["narrow"]["failures"]
-    assert (warning["severity"], models["tuned"]["failures"]) == ("warning", [])
-    assert "top_p, num_beams" in warning["message"]
+def test_saved_lengths_and_end_tokens_are_those_of_transformers(zoo):
+    model = AutoModelForCausalLM.from_pretrained(zoo[1] / "bounded")
+    for name, settings, ends in [("bounded", {}, 1), ("short", {"max_length": 10}, 0)]:
+        written = model.generate(torch.tensor([TOKENS]), **settings)[0, len(TOKENS) :].tolist()
+        reply = zoo[0].post(name, PROMPT)
+        assert reply.text == tokenizer().decode(written[: len(written) - ends], skip_special_tokens=True)
+        assert reply.headers.get("X-Truncated") == (None if ends else "true")
+
+
+def test_hugging_faces_client_gets_its_text(zoo, monkeypatch):
+    def post(_, request, stream):
+        reply = zoo[0].post("plain", json=request.json)
+        assert reply.status_code == 200, reply.text
+        return reply.content
+
+    monkeypatch.setattr(InferenceClient, "_inner_post", post)
+    generate = partial(InferenceClient("http://127.0.0.1/plain", token="a").text_generation, PROMPT)
+    whole = greedy(zoo[1] / "plain", PROMPT, COUNT)
+    assert generate() == whole == generate(do_sample=True, top_k=1, details=False, stream=False)
+    assert generate(max_new_tokens=5, return_full_text=True) == PROMPT + greedy(zoo[1] / "plain", PROMPT, 5)
+    stop = next(one for one in whole[3:] if one.isascii())
+    assert generate(stop=[stop]) == whole[: whole.index(stop) + 1]
+    assert generate(temperature=2, seed=1) == generate(temperature=2, seed=1) != whole
+    for name, value in {"details": True, "stream": True, "truncate": 3, "typical_p": 0.5}.items():
+        with pytest.raises(AssertionError, match=f"{name}`: This route does not support"):
+            generate(**{name: value})
 
 
 def test_repetition_penalty_is_that_of_transformers(zoo):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadbay.serving.openai.parameters import Chat, Completion
+from loadbay.serving.openai.parameters import BOOKKEEPING, Chat, Completion
 from tests.archives import Archive
 from tests.llms import tiny
 from tests.reference import greedy
@@ -58,6 +58,32 @@ def test_plain_text_is_continued_also_through_classes(zoo):
     assert client.post("echoing", "Hi there").text == "Hi there" + wanted
     assert client.post("shouting", "Hi there").text == wanted.upper()
     assert client.post("twice", "Hi there").json() == [wanted, wanted]
+
+
+@pytest.mark.parametrize("model", ["llm", "shouting"])
+def test_a_plain_answer_that_reaches_its_limit_says_so(zoo, model):
+    assert zoo[0].post(model, "Hi there").headers["X-Truncated"] == "true"
+    stop = greedy(zoo[1], "Hi there", 8)[0]
+    stopped = zoo[0].post(model, json={"inputs": "Hi there", "parameters": {"stop": stop}})
+    assert (list(stopped.json()[0]), "X-Truncated" in stopped.headers) == (["generated_text"], False)
+
+
+def test_a_prompt_is_cached_only_for_its_own_key_and_salt(zoo):
+    def headers(key):
+        return {"Authorization": f"Bearer {key}"} if key else {}
+
+    def cached(prompt, key="", **more):
+        body = TEXT | {"prompt": prompt, "max_tokens": 1} | more
+        usage = zoo[0].post("v1/completions", json=body, headers=headers(key)).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("secret", "ann"), cached("secret", "ann")] == [0, 5]
+    assert [cached("secret", "bob"), cached("secret"), cached("secret", "ann", cache_salt="a")] == [0, 0, 0]
+    assert [cached("secret", "ann", cache_salt="a"), cached("secret", "bob", cache_salt="a")] == [5, 0]
+    zoo[0].post("llm", json={"text": "plain", "cache_salt": "a"}, headers=headers("ann"))
+    assert [cached("plain", "ann", cache_salt="a"), cached("plain", "ann"), cached("plain")] == [4, 0, 0]
+    zoo[0].post("twice", "through a class", headers=headers("ann"))
+    assert cached("through a class") == 0
 
 
 def test_chat_goes_through_the_template_whole_or_streamed(zoo):
@@ -128,6 +154,9 @@ def test_seed_gives_the_same_text_alone_and_in_company(zoo):
         ({"min_tokens": 2, "stop": "a"}, 400, "min_tokens", "bad_request"),
         ({"guided_choice": ["a"]}, 400, "guided_choice", "bad_request"),
         ({"prompt_logprobs": 0}, 400, "prompt_logprobs", "bad_request"),
+        ({"num_beams": 4}, 400, "num_beams", "bad_request"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, 400, "max_tokens", "bad_request"),
+        ({"prompt": ["x" * 20_000] * 60}, 400, None, "context_length_exceeded"),
         ({"echo": True}, 400, "echo", "bad_request"),
         ({"tool_choice": "required"}, 400, "tool_choice", "bad_request"),
         ({"prompt": None}, 400, "prompt", "bad_request"),
@@ -162,7 +191,53 @@ KEYS = sorted({"model", "echo", *Chat.model_fields, *Completion.model_fields})
 @settings(max_examples=120)
 @given(st.sampled_from(["v1/completions", "v1/chat/completions"]), st.sampled_from(KEYS), JSON)
 def test_no_parameter_is_a_server_error(zoo, route, key, value):
-    assert zoo[0].post(route, json=CHAT | TEXT | {key: value}).status_code in (200, 400, 404)
+    body = CHAT if "chat" in route else TEXT
+    assert zoo[0].post(route, json=body | {key: value}).status_code in (200, 400, 404)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+FULL_CHAT = CHAT | {
+    "messages": [{"role": "assistant", "content": [{"type": "text", "text": "Hi"}], "tool_calls": [CALL]}],
+    "tools": [{"type": "function", "function": {"name": "clock"}}],
+    "tool_choice": "none",
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}},
+    "stream_options": {},
+    "max_tokens": 1,
+}
+VALID = [
+    ("v1/completions", TEXT | {"max_tokens": 1}),
+    ("v1/chat/completions", FULL_CHAT),
+    ("llm", {"text": "Hi"}),
+    ("llm", {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}),
+]
+
+
+def with_field(data, name, value):
+    """Each copy of the data in which one object, other than a schema, has this field too."""
+    if isinstance(data, dict):
+        yield data | {name: value}
+        for key in data.keys() - {"schema"}:
+            yield from (data | {key: one} for one in with_field(data[key], name, value))
+    elif isinstance(data, list):
+        yield from ([one] for one in with_field(data[0], name, value))
+
+
+@settings(max_examples=15)
+@given(st.from_regex("x[a-hj-z_]{0,9}", fullmatch=True), JSON)
+def test_an_unknown_field_anywhere_is_refused(zoo, name, value):
+    for route, body in VALID:
+        for changed in with_field(body, name, value):
+            reply = zoo[0].post(route, json=changed)
+            assert (reply.status_code, name in reply.text) == (400, True), changed
+
+
+def test_bookkeeping_leaves_the_answer_as_it_is(zoo):
+    assert [zoo[0].post(route, json=body).status_code for route, body in VALID] == [200] * len(VALID)
+    plain, noted = (
+        zoo[0].post("v1/completions", json=more | TEXT).json()["choices"]
+        for more in ({}, dict.fromkeys(BOOKKEEPING, "a"))
+    )
+    assert plain == noted
 
 
 def test_only_language_models_are_listed(zoo):

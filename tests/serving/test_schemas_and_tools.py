@@ -23,6 +23,14 @@ ANSWER = (
     '<tool_call>{"name": "clock", "arguments": {}}</tool_call>'
 )
 GO = {"role": "user", "content": "Go"}
+DOUBLING = {
+    "$ref": "#/$defs/0",
+    "$defs": {
+        str(n): {"properties": {key: {"type": "object", "$ref": f"#/$defs/{n + 1}"} for key in "ab"}}
+        for n in range(30)
+    }
+    | {"30": {}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +109,21 @@ def test_json_object_is_an_object(client):
     ("asked", "param", "words"),
     [
         (under({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
-        (under({"not": {}, "x-guidance": {"lenient": True}}), "response_format", '"not"'),
+        (under({"not": {}, "x-guidance": {"lenient": True}}), "response_format", "`not`"),
         (under({"type": "integer", "minimum": 3, "maximum": 2}), "response_format", "Unsatisfiable"),
         (under({"$ref": "#/$defs/absent"}), "response_format", "not supported"),
         (under({"enum": list(range(20_000))}), "response_format", "may have 32,768"),
-        (under(json.loads('{"items":' * 200 + "{}" + "}" * 200)), "response_format", "recursion"),
+        (under(json.loads('{"items":' * 200 + "{}" + "}" * 200)), "response_format", "nested"),
+        (under({"const": 9007199254740993}), "response_format", "`const`"),
+        (under({"enum": [{"id": [10**19]}]}), "response_format", "`enum`"),
+        (under({"type": "integer", "minimum": 2**53 + 1}), "response_format", "`minimum`"),
+        (under({"patternProperties": {"^a$": {}}, "minProperties": 2}), "response_format", "`minProperties`"),
+        (under({"dependencies": {"a": ["b"]}}), "response_format", "`dependencies`"),
+        (under({"$ref": "#/own/a", "own": {"a": {"extends": {}}}}), "response_format", "`extends`"),
+        (under({"type": "string", "pattern": "a?" * 15_000}), "response_format", "may have 1,024"),
+        (under(DOUBLING), "response_format", "too much to compile"),
+        (under(CITY) | {"stop": "city"}, None, "does not fit"),
+        ({"tools": [WEATHER], "tool_choice": "required", "stop": "city"}, None, "does not fit"),
         (under(CITY) | {"ignore_eos": True}, "ignore_eos", "ends where"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "go together"),
         ({"tools": [CLOCK]}, "tool_choice", "template has no tools"),

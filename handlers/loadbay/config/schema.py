@@ -127,7 +127,8 @@ TASK_KEYS: dict[str, tuple[TaskName, ...]] = {
     "folder_settings": ("image-classification", *TEXT_TASKS, "automatic-speech-recognition"),
     **dict.fromkeys(IMAGE_KEYS, ("image-classification",)),
     **dict.fromkeys(
-        ["max_new_tokens", "cache_tokens", "echo", "checkpoint", "ds_config"], ("text-generation",)
+        ["max_new_tokens", "generation_config", "cache_tokens", "echo", "checkpoint", "ds_config"],
+        ("text-generation",),
     ),
     **dict.fromkeys(["pooling", "normalize"], ("text-embedding",)),
     **dict.fromkeys(["handler", "model_file", "install_requirements"], ("handler",)),
@@ -248,6 +249,7 @@ class ModelSpec(Section):
     pooling: Annotated[Literal["mean", "cls", "max", "lasttoken"], AnyCase] = "mean"
     normalize: bool = True
     max_new_tokens: PositiveInt | None = None
+    generation_config: dict[str, Any] = {}
     cache_tokens: PositiveInt | None = None
     echo: bool = False
     checkpoint: FileName | None = None

@@ -13,12 +13,17 @@ _INCOMPLETE = "\ufffd"
 
 class Detokenizer:
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        *,
+        keeps_stop: bool = False,
     ) -> None:
         self.text = ""
         """The text that no later token can change."""
         self.stopped = False
-        self._decode, self._stop = decode, stop
+        self._decode, self._stop, self._keeps_stop = decode, stop, keeps_stop
         # The context must start on a whole character, or byte fallback garbles the bytes that follow.
         tails = [list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4)]
         self._context = min(tails, key=lambda tail: decode(tail).count(_INCOMPLETE))
@@ -43,7 +48,9 @@ class Detokenizer:
     def _write(self, piece: str) -> None:
         tail = self._held + piece
         if found := [(at + len(stop), at) for stop in self._stop if (at := tail.find(stop)) >= 0]:
-            self.text, self._held, self.stopped = self.text + tail[: min(found)[1]], "", True
+            end, start = min(found)
+            self.text += tail[: end if self._keeps_stop else start]
+            self._held, self.stopped = "", True
             return
         stop_starts = (
             at for at in range(len(tail)) if any(stop.startswith(tail[at:]) for stop in self._stop)

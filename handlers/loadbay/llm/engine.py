@@ -22,6 +22,7 @@ class Engine(ABC):
     tokenizer_folder: Path
     vocabulary: int
     end_tokens: frozenset[int]
+    """Those of config.json."""
     max_length: int
     """The most tokens in one sequence."""
     cache_tokens: int

@@ -25,6 +25,10 @@ class Prompt:
     tokens: Sequence[int]
     max_tokens: int
     sampling: Sampling
+    cache_scope: bytes | None = None
+    """Only prompts with the same scope reuse each other's keys and values, and one without reuses none."""
+    echo: bool = False
+    """A plain answer starts with the prompt."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,9 @@ class Generation:
             *(() if prompt.sampling.ignore_eos else end_tokens),
         }
         self._sampler = Sampler(prompt.sampling, prompt.tokens, self._end_tokens)
-        self._detokenizer = Detokenizer(decode, prompt.tokens, prompt.sampling.stop)
+        self._detokenizer = Detokenizer(
+            decode, prompt.tokens, prompt.sampling.stop, keeps_stop=prompt.sampling.include_stop_str_in_output
+        )
 
     @property
     def text(self) -> str:
@@ -88,4 +94,15 @@ class Generation:
         ended = token in self._end_tokens or self._sampler.is_complete
         if ended or self._detokenizer.stopped or len(self.tokens) == self.max_length:
             self._detokenizer.close()
+            self._check_grammar(ended=ended)
             self.finish_reason = "stop" if ended or self._detokenizer.stopped else "length"
+
+    def _check_grammar(self, *, ended: bool) -> None:
+        """An answer that ends with `stop` fits its schema."""
+        grammar = self.prompt.sampling.grammar
+        if not grammar or grammar.trigger:
+            return
+        if self._detokenizer.stopped:
+            raise BadRequest("A `stop` string cut the answer, which then does not fit its schema.")
+        if ended and not self._sampler.is_complete:
+            raise BadRequest("The model wrote an end token inside the answer, which does not fit its schema.")

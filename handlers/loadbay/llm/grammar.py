@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import orjson
 import torch
 
+from loadbay.llm.grammar_trial import compiles_cheaply
+from loadbay.llm.schemas import Schema, enforceable, unsupported
 from loadbay.model import BadRequest
 
 if TYPE_CHECKING:
@@ -20,8 +24,13 @@ MAX_SCHEMA_BYTES = 32 * 1024
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Otherwise llguidance first writes out all the text that a pattern such as `(a{1000}){1000}` forces.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-
-Schema = Mapping[str, Any]
+# Without \u, a name has one spelling. Otherwise "\u0061" passes for a new property, and replaces "a".
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+# For all of a request's choices together. A state takes 1 to 2 kB.
+_LEXER_STATES = 250_000
+# The CPU time that a request's grammar may take at once, and what each token gives back.
+_MOST_SECONDS = 2
+_SECONDS_A_TOKEN = 0.02
 
 
 class Vocabulary:
@@ -41,48 +50,76 @@ class Vocabulary:
     def bytes_of(self, token: int) -> bytes:
         return self._tokenizer.decode_bytes([token])
 
-    def json_grammar(self, schema: Schema) -> Grammar:
-        return self._compiled(["start: " + _json_rule(schema)], "")
+    def json_grammar(self, schema: Schema, choices: int) -> Grammar:
+        _check_size([schema])
+        return self._compiled(["start: " + _json_rule(schema)], choices, "")
 
-    def call_grammar(self, schemas: Mapping[str, Schema], trigger: str = "") -> Grammar:
+    def call_grammar(self, schemas: Mapping[str, Schema], choices: int, trigger: str = "") -> Grammar:
         """`{"name": ..., "arguments": ...}`, for any of these functions."""
+        _check_size(schemas.values())
         calls = [
             f"{orjson.dumps(call_opening(name)).decode()} arguments_{index}"
             for index, name in enumerate(schemas)
         ]
         rules = [f"arguments_{index}: {_json_rule(one)}" for index, one in enumerate(schemas.values())]
         space = r"/[ \n]/? " if trigger else ""
-        return self._compiled([f'start: {space}({" | ".join(calls)}) "}}"', *rules], trigger)
+        return self._compiled([f'start: {space}({" | ".join(calls)}) "}}"', *rules], choices, trigger)
 
-    def _compiled(self, rules: list[str], trigger: str) -> Grammar:
+    def _compiled(self, rules: list[str], choices: int, trigger: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        text = "\n".join([_OPTIONS, *rules])
-        if (size := len(text.encode())) > MAX_SCHEMA_BYTES:
-            raise BadRequest(f"The schema has {size:,} bytes, and may have {MAX_SCHEMA_BYTES:,}.")
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(text), log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Some schemas show only here that nothing fits them.
+        text, budget = LLMatcher.grammar_from_lark("\n".join([_OPTIONS, *rules])), Budget()
+        if not compiles_cheaply(text):
+            raise unsupported("it takes too much to compile. Use fewer properties, patterns or references.")
+        limits = LLParserLimits(max_lexer_states=_LEXER_STATES // choices, verbose_errors=False)
+        with budget.spending():
+            matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # Some schemas show only here that nothing fits them.
         _check(matcher)
-        return Grammar(self._tokenizer, matcher, trigger.encode())
+        return Grammar(self._tokenizer, matcher, trigger.encode(), budget)
 
 
 def call_opening(name: str) -> str:
     return f'{{"name": "{name}", "arguments": '
 
 
-def _json_rule(schema: Schema) -> str:
-    """A request's own `x-guidance` is replaced, since it could switch keywords off."""
+def _check_size(schemas: Iterable[Schema]) -> None:
     try:
-        return "%json " + orjson.dumps({**schema, "x-guidance": _LAYOUT}).decode()
+        size = sum(len(orjson.dumps(schema)) for schema in schemas)
     except orjson.JSONEncodeError:
-        raise BadRequest("The schema is nested too deeply.") from None
+        raise unsupported("it is nested too deeply.") from None
+    if size > MAX_SCHEMA_BYTES:
+        raise BadRequest(f"The schema has {size:,} bytes, and may have {MAX_SCHEMA_BYTES:,}.")
+
+
+def _json_rule(schema: Schema) -> str:
+    try:
+        return "%json " + orjson.dumps({**enforceable(schema), "x-guidance": _LAYOUT | _ESCAPES}).decode()
+    except (orjson.JSONEncodeError, RecursionError):
+        raise unsupported("it is nested too deeply.") from None
 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
-        raise BadRequest(f"The schema is not supported: {reason:.300}")
+        raise unsupported(matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2])
+
+
+class Budget:
+    """The CPU time that is left for one request's grammar, which the model's other answers wait for."""
+
+    def __init__(self) -> None:
+        self._seconds: float = _MOST_SECONDS
+
+    def earn(self) -> None:
+        self._seconds = min(self._seconds + _SECONDS_A_TOKEN, _MOST_SECONDS)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        if self._seconds < 0:
+            raise unsupported("it takes too long to enforce. Simplify its patterns, or lower `n`.")
+        began = time.thread_time()
+        yield
+        self._seconds -= time.thread_time() - began
 
 
 @dataclass(frozen=True)
@@ -91,6 +128,11 @@ class Grammar:
     start: LLMatcher
     trigger: bytes
     """With one, the answer is free text, and the grammar holds after each time that this is written."""
+    budget: Budget
+
+    def new_matcher(self) -> LLMatcher:
+        with self.budget.spending():
+            return self.start.deep_copy()
 
 
 class Constraint:
@@ -98,14 +140,15 @@ class Constraint:
 
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
-        self._matcher = None if grammar.trigger else grammar.start.deep_copy()
+        self._matcher = None if grammar.trigger else grammar.new_matcher()
         self._free_text = b""
         self.is_complete = False
 
     def masked(self, logits: torch.Tensor) -> torch.Tensor:
         if self._matcher is None:
             return logits
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        with self._grammar.budget.spending():
+            allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
         _check(self._matcher)
         return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
 
@@ -113,7 +156,9 @@ class Constraint:
         if self._matcher is None:
             self._look_for_trigger(token)
             return
-        self._matcher.consume_token(token)
+        with self._grammar.budget.spending():
+            self._matcher.consume_token(token)
+        self._grammar.budget.earn()
         _check(self._matcher)
         if self._matcher.is_stopped():
             self._matcher, self.is_complete = None, not self._grammar.trigger
@@ -123,6 +168,6 @@ class Constraint:
         self._free_text = self._free_text[-len(trigger) :] + tokenizer.decode_bytes([token])
         _, found, after = self._free_text.partition(trigger)
         if found:
-            self._free_text, matcher = b"", self._grammar.start.deep_copy()
+            self._free_text, matcher = b"", self._grammar.new_matcher()
             if matcher.consume_tokens(tokenizer.tokenize_bytes(after)):
                 self._matcher = matcher

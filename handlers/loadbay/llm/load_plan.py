@@ -36,7 +36,7 @@ class Proof:
     split: Split | None = None
     """None on one rank, or if no split was right."""
     has_twin: bool = True
-    """If not, nothing is proved, and the model runs whole, in the steps that `generate` would take."""
+    """If not, the model runs whole, in the steps that `generate` would take, and is proved at its load."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,9 @@ class LoadPlan:
     conversions: tuple[Conversion, ...] = ()
     """They make the tensors that `sources` lacks."""
     updates: Mapping[str, LowRankUpdate] = field(default_factory=dict)
+    duplicates: tuple[tuple[Source, Source], ...] = ()
+    """Tied tensors that are stored twice. The first is the one that is loaded."""
+    has_twin: bool = True
 
     @property
     def needs_whole_prompts(self) -> bool:

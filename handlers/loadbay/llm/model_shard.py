@@ -10,6 +10,7 @@ import torch
 from loadbay.distributed.all_reduce import recording, replaying
 from loadbay.distributed.rank_group import Place
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.llm.checks.proof import prove_loaded
 from loadbay.llm.empty_model import empty_model
 from loadbay.llm.load_plan import LoadPlan
 from loadbay.llm.packed_runner import PackedRunner
@@ -18,7 +19,13 @@ from loadbay.llm.serial_runner import SerialRunner
 from loadbay.llm.split_rows import split_head
 from loadbay.llm.splitting import SplitByHeads, layer_splitter, layers_of
 from loadbay.llm.traced_runner import TracedRunner, Untraceable
-from loadbay.llm.weight_loading import compute_weights, copy_tensor, copy_weights, map_weights
+from loadbay.llm.weight_loading import (
+    compare_duplicates,
+    compute_weights,
+    copy_tensor,
+    copy_weights,
+    map_weights,
+)
 from loadbay.telemetry.progress import report_progress
 from loadbay.telemetry.trace import profiled
 
@@ -34,6 +41,7 @@ class ModelShard:
         self._name, self._device = plan.name, device
         self._use_device()
         model = empty_model(plan.config, plan.torch_dtype)
+        compare_duplicates(plan)
         map_weights(model, plan)
         _compute_and_split(model, plan, device, place, by_heads)
         for done, total in copy_weights(model, plan, device):
@@ -41,6 +49,8 @@ class ModelShard:
             report_progress(shards_loaded=done, shards=total)
         self.weight_bytes = sum(one.nbytes for one in (*model.parameters(), *model.buffers()))
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        if not plan.has_twin:
+            prove_loaded(model, plan.runner)
         self._try_runner(make_runner(plan.runner, model, device))
 
     @property

@@ -1,15 +1,30 @@
 """Rank 0's record of the finished sequences whose keys and values every rank still holds."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+ANONYMOUS = b""
+"""The scope of the requests that have neither a key nor a salt."""
 _MOST_KEPT = 256  # Each new request is compared with them all.
+
+
+def cache_scope(headers: Mapping[str, str], salt: str) -> bytes:
+    """Names the requests that may reuse each other's prompts: those with this key and this salt.
+
+    Otherwise `cached_tokens`, or the time to the first token, would confirm a guess at another's prompt.
+    """
+    if not (key := headers.get("Authorization", "")) and not salt:
+        return ANONYMOUS
+    return hashlib.sha256(json.dumps([key, salt]).encode()).digest()
 
 
 @dataclass(frozen=True)
 class Kept:
     tokens: list[int]
     capacity: int
+    scope: bytes
 
 
 class Prefixes:
@@ -17,10 +32,13 @@ class Prefixes:
         self.kept: dict[int, Kept] = {}
         """By the engine's key, the least recently used first."""
 
+    def within(self, scope: bytes | None) -> dict[int, Kept]:
+        return {key: one for key, one in self.kept.items() if one.scope == scope}
+
     def add(self, key: int, new: Kept) -> list[int]:
         """Returns the keys to free: those of sequences that another one now begins with."""
         needless = []
-        for other, old in self.kept.items():
+        for other, old in self.within(new.scope).items():
             shared = shared_length(old.tokens, new.tokens)
             if shared == len(old.tokens):
                 needless.append(other)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,6 @@ from loadbay.distributed.rank_channels import RankChannels
 from loadbay.distributed.rank_group import Place
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.llm.engine import Engine
-from loadbay.llm.imports import import_transformers
 from loadbay.llm.load_plan import LoadPlan
 from loadbay.llm.model_shard import ModelShard
 from loadbay.llm.splitting import SplitByHeads
@@ -137,9 +135,5 @@ def _as_step_failure(failure: Failure) -> Failure:
 
 
 def _end_tokens(plan: LoadPlan) -> frozenset[int]:
-    named = [getattr(plan.config.get_text_config(), "eos_token_id", None)]
-    with suppress(OSError):  # Not every model has a generation_config.json.
-        named.append(import_transformers().GenerationConfig.from_pretrained(plan.folder).eos_token_id)
-    return frozenset(
-        token for one in named if one is not None for token in (one if isinstance(one, list) else [one])
-    )
+    named = getattr(plan.config.get_text_config(), "eos_token_id", None)
+    return frozenset(() if named is None else named if isinstance(named, list) else [named])

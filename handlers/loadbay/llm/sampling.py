@@ -30,6 +30,7 @@ class Sampling:
     grammar: Grammar | None = None
     min_tokens: int = 0
     stop: Sequence[str] = ()
+    include_stop_str_in_output: bool = False
     stop_token_ids: Collection[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True

@@ -22,6 +22,7 @@ from loadbay.host.thread_count import inherit_thread_count
 from loadbay.llm.engine import Engine
 from loadbay.llm.generation import Generation
 from loadbay.llm.prefixes import Kept, Prefixes, shared_length
+from loadbay.model import BadRequest
 
 log = logging.getLogger("loadbay")
 
@@ -50,11 +51,16 @@ class _Running:
     def unread(self) -> int:
         return len(self.generation.tokens) - self.cached
 
+    @property
+    def scope(self) -> bytes | None:
+        return self.generation.prompt.cache_scope
+
 
 class Scheduler:
     """A generation starts once the cache has room for its greatest length, so none is ever preempted.
 
     Finished sequences stay in the room that is left, so that a prompt which begins alike is not read again.
+    A prompt is only ever compared with those of its own `cache_scope`.
 
     Any thread may call any method. Steps run on the scheduler's own thread, so a caller that is interrupted,
     as a warm-up is at its timeout, cannot leave other callers' generations half updated.
@@ -158,14 +164,17 @@ class Scheduler:
         """Whether another generation is about to read much of this prompt, which is worth waiting for."""
         return self._engine.shares_prefixes and any(
             shared_length(other.generation.tokens, one.generation.tokens) >= other.cached + _WORTH_WAITING
-            for other in self._running.values()
+            for other in self._running_within(one.scope).values()
             if other.has_begun and other.unread >= _WORTH_WAITING
         )
+
+    def _running_within(self, scope: bytes | None) -> dict[int, _Running]:
+        return {key: one for key, one in self._running.items() if scope is not None and one.scope == scope}
 
     def _begin(self, key: int, one: _Running) -> None:
         """Reserve the generation's room, and start it from the longest prefix that the cache has."""
         if self._engine.shares_prefixes:
-            source, shared = (None, 0) if one.suspect else self._longest_prefix(one.generation.tokens)
+            source, shared = (None, 0) if one.suspect else self._longest_prefix(one)
             room = self._room_beside([one, *(other for other in self._running.values() if other.has_begun)])
             evicted = self._prefixes.evict(room, source, shared)
             if source in evicted:  # The generation takes its place, so that the two are never both held.
@@ -177,14 +186,14 @@ class Scheduler:
             one.cached = one.generation.cached_tokens = shared
         one.has_begun = True
 
-    def _longest_prefix(self, tokens: list[int]) -> tuple[int | None, int]:
+    def _longest_prefix(self, new: _Running) -> tuple[int | None, int]:
         """A sequence's key, and how many tokens it shares. The last token is always read, for its logits."""
-        wanted = tokens[:-1]
-        lengths = {key: shared_length(one.tokens, wanted) for key, one in self._prefixes.kept.items()}
-        for key, one in self._running.items():
+        wanted, kept = new.generation.tokens[:-1], self._prefixes.within(new.scope)
+        lengths = {key: shared_length(one.tokens, wanted) for key, one in kept.items()}
+        for key, one in self._running_within(new.scope).items():
             lengths[key] = min(one.cached, shared_length(one.generation.tokens, wanted))
-        source = max(reversed(lengths), key=lengths.__getitem__)
-        return (source, lengths[source]) if lengths[source] else (None, 0)
+        source = max(reversed(lengths), key=lengths.__getitem__, default=None)
+        return (source, lengths[source]) if source is not None and lengths[source] else (None, 0)
 
     def _next_tokens(self) -> dict[int, list[int]]:
         """Shortest first, so that a long prompt is read in parts beside the others' next tokens."""
@@ -199,7 +208,8 @@ class Scheduler:
 
     def _fail_or_retry(self, failed: list[_Running], error: Exception) -> None:
         """A generation that failed alone gets the error. Several are each tried again, alone."""
-        log.error("loadbay: %s failed on a request%s", self._name, traceback_text(error))
+        if not isinstance(error, BadRequest):
+            log.error("loadbay: %s failed on a request%s", self._name, traceback_text(error))
         if len(failed) == 1:
             failed[0].generation.error = error
         for one in failed:
@@ -220,13 +230,15 @@ class Scheduler:
 
     def _keep(self, key: int, one: _Running) -> list[int]:
         """Returns the keys that are no longer needed."""
+        if one.scope is None:
+            return [key]
         capacity = one.generation.max_length
         if capacity > 2 * one.cached:  # Worth a copy, to give back the room of an answer that ended early.
             try:
                 self._engine.reserve(key, capacity := one.cached, key, one.cached)
             except (LoadError, RuntimeError):  # The answer is whole, and only the prefix is lost.
                 return [key]
-        return self._prefixes.add(key, Kept(one.generation.tokens[: one.cached], capacity))
+        return self._prefixes.add(key, Kept(one.generation.tokens[: one.cached], capacity, one.scope))
 
     def _free(self, keys: list[int]) -> None:
         if keys:

@@ -41,6 +41,16 @@ def map_weights(model: torch.nn.Module, plan: LoadPlan) -> None:
         raise LoadError(Failure(Kind.META_TENSOR, message, hint=hint, details={"tensors": len(unfilled)}))
 
 
+def compare_duplicates(plan: LoadPlan) -> None:
+    """Where tied tensors are stored with different values, transformers keeps both."""
+    shard = cache(_mapped)
+    for one, other in plan.duplicates:
+        if not torch.equal(shard(one.path)(one.key), shard(other.path)(other.key)):
+            message = f"config.json ties {other.key} to {one.key}, but their stored values differ."
+            hint = 'Set `"tie_word_embeddings": false` in config.json.'
+            raise LoadError(Failure(Kind.WEIGHTS_MISMATCH, message, hint=hint))
+
+
 def compute_weights(model: Any, plan: LoadPlan, wanted: Callable[[str], bool]) -> bool:
     """Make the wanted tensors that are not stored as the model needs them. Returns whether there were any.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from loadbay.answer import Answer, as_response_says, encode_parts
+from loadbay.answer import Answer, CutText, as_response_says, encode_parts, marked_truncated
 from loadbay.backends.handler.errors import refusal_answer
 from loadbay.backends.handler.rows import Row
 from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
@@ -147,6 +147,8 @@ class _Batch:
         if isinstance(body := response.body if response else result, Iterator):
             return encode_parts(body, response or Response(body))
         answer = self._loaded.task.answer(body, self._requests[index])
+        if isinstance(output, CutText):
+            answer = marked_truncated(answer)
         return as_response_says(answer, response) if response else answer
 
     def _step(self, indices: list[int], step: Callable[[], Any], may_retry: bool = True) -> Any:

@@ -10,7 +10,7 @@ from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout
 from loadbay.host.thread_count import use_threads
 from loadbay.model import BadRequest
 from loadbay.scheduling.batch import outcome_of
-from loadbay.scheduling.stream import PlainText, Stream, TextInParts
+from loadbay.scheduling.stream import Plain, Stream
 from loadbay.tasks import Answer
 
 if TYPE_CHECKING:
@@ -53,8 +53,10 @@ class Generating:
         task = self._task
         for job in jobs:
             try:
-                plain = TextInParts if job.wants_tokens else PlainText
-                stream = job.generate(task) if job.generate else plain(task, [task.preprocess(job.request)])
+                if job.generate:
+                    stream = job.generate(task)
+                else:
+                    stream = Plain(task, job.request, in_parts=job.wants_tokens)
             except Exception as error:
                 self._finish(job, outcome_of(self._name, error))
             else:
@@ -100,11 +102,11 @@ class Generating:
                 self._context.on_error(self.revision)
             self._finish(job, outcome)
         elif stream.is_done:
-            self._finish(job, Answer(stream.unsent(is_last=True), stream.media_type))
+            self._finish(job, stream.ending())
         elif timeout and time.monotonic() - began > timeout:
             self._finish(
                 job, InferenceTimeout(f"{self._name} did not finish in its `timeout` of {timeout:g} s.")
             )
-        elif part := stream.unsent(is_last=False):
+        elif part := stream.unsent():
             job.add_part(Answer(part, stream.media_type))
             self._context.on_progress(job)

@@ -4,8 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from loadbay.answer import Answer, CutText, marked_truncated
+
 if TYPE_CHECKING:
     from loadbay.llm.generation import Prompt
+    from loadbay.model import Request
     from loadbay.tasks.text_generation import TextGeneration
 
 
@@ -24,22 +27,34 @@ class Stream(ABC):
     def is_done(self) -> bool:
         return all(generation.done for generation in self.generations)
 
+    def unsent(self) -> bytes:
+        """What can be sent before the end, which may be nothing. Another thread may be adding tokens."""
+        return b""
+
     @abstractmethod
-    def unsent(self, *, is_last: bool) -> bytes:
-        """What can be sent now, which may be nothing. Another thread may be adding tokens meanwhile."""
+    def ending(self) -> Answer:
+        """The rest, once every generation is done."""
 
 
-class PlainText(Stream):
-    media_type = "text/plain; charset=utf-8"
+class Plain(Stream):
+    """The answer of `BASE/MODEL`."""
 
-    def unsent(self, *, is_last: bool) -> bytes:
-        return self.task.plain_text(self.generations[0]).encode() if is_last else b""
+    def __init__(self, task: "TextGeneration", request: "Request", *, in_parts: bool) -> None:
+        super().__init__(task, [task.preprocess(request)])
+        self._request, self._in_parts, self._sent_characters = request, in_parts, 0
+        if task.answers_in_json(request):
+            self._in_parts = False
+        else:
+            self.media_type = "text/plain; charset=utf-8"
 
-
-class TextInParts(PlainText):
-    _sent_characters = 0
-
-    def unsent(self, *, is_last: bool) -> bytes:
+    def unsent(self) -> bytes:
+        if not self._in_parts:
+            return b""
         text = self.task.plain_text(self.generations[0])[self._sent_characters :]
         self._sent_characters += len(text)
         return text.encode()
+
+    def ending(self) -> Answer:
+        text = self.task.plain_text(self.generations[0])
+        answer = self.task.answer(text[self._sent_characters :], self._request)
+        return marked_truncated(answer) if isinstance(text, CutText) else answer

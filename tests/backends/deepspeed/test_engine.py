@@ -1,5 +1,6 @@
 """The engine on one rank, in this process."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from loadbay.backends.deepspeed.model_check import read_load_plan
 from loadbay.failures import Kind, LoadError
 from loadbay.llm.empty_model import empty_model
+from loadbay.llm.serial_runner import SerialRunner
 from loadbay.llm.weight_loading import map_weights
 from tests.engines import assert_equals_transformers, engine_for, spec_for
 from tests.llms import tiny
@@ -56,6 +58,38 @@ def test_unusual_attention_is_honoured_or_run_one_at_a_time(tmp_path, family, se
 def test_pickled_shards_load(tmp_path):
     model = tiny(tmp_path / "model", safe_serialization=False, max_shard_size="100KB")
     assert_equals_transformers(engine_for(model), model)
+
+
+def test_a_tied_head_that_is_stored_with_other_values_is_refused(tmp_path):
+    model = tiny(tmp_path / "model", config={"tie_word_embeddings": False})
+    edit_config(model, tie_word_embeddings=True)
+    with pytest.raises(LoadError, match="stored values differ"):
+        engine_for(model)
+    engine_for(tiny(tmp_path / "same", config={"tie_word_embeddings": True}, safe_serialization=False))
+
+
+def test_a_model_with_no_twin_is_itself_compared_with_generate(tmp_path, monkeypatch):
+    monkeypatch.setattr("loadbay.llm.checks.twin.MOST_PARAMETERS", 0)
+    model = tiny(tmp_path / "model", config={"rms_norm_eps": 7e-6})  # A proof is kept for each config.
+    assert engine_for(model, dtype="bfloat16").max_sequences == 1
+    step = SerialRunner.step
+    monkeypatch.setattr(SerialRunner, "step", lambda self, tokens: step(self, tokens) * 1.01)
+    with pytest.raises(LoadError, match="other text"):
+        engine_for(model)
+
+
+def test_a_kernel_that_the_config_names_is_not_used(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "transformers.integrations.hub_kernels.get_kernel_hub", lambda *a, **_: asked.append(a)
+    )
+    model = tiny(tmp_path / "model")
+    edit_config(model, attn_implementation="kernels-community/flash-attn2")
+    assert (engine_for(model).max_sequences, asked) == (64, [])
+
+
+def edit_config(model, **keys):
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | keys))
 
 
 def test_tied_weights_are_held_once(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import loadbay
-from loadbay.backends.deepspeed import machine
+from loadbay.backends.deepspeed import DeepSpeed, machine
 from loadbay.backends.deepspeed.model_check import read_load_plan
 from loadbay.backends.deepspeed.settings import read_settings
 from loadbay.cli import app
@@ -107,10 +107,47 @@ def test_config_json_that_cannot_be_built_is_named(llm, change, kind):
     assert (failure.kind, failure.where.partition(":")[0]) == (kind, "config.json")
 
 
-def test_code_that_auto_map_names_gets_a_warning(llm):
-    llm.edit_config(auto_map={"AutoModelForCausalLM": "modeling_mine.Mine"})
-    [warning] = llm.check().failures
-    assert (warning.severity, "modeling_mine.Mine" in warning.message) == ("warning", True)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_code_that_auto_map_names_is_refused_until_the_entry_declines_it(llm, name):
+    code = {"AutoModelForCausalLM": "modeling_mine.Mine"}
+    llm.write(f"m/{name}", json.loads((llm.model / name).read_text()) | {"auto_map": code})
+    [failure] = llm.errors()
+    assert "modeling_mine.Mine" in failure.message and "trust_remote_code: false" in failure.hint
+    assert not llm.check("trust_remote_code: false").failures
+    assert any("never runs code" in one.message for one in llm.errors("trust_remote_code: true"))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"num_beams": 4},
+        {"num_return_sequences": 2},
+        {"forced_eos_token_id": 5},
+        {"typical_p": 0.5, "do_sample": True},
+        {"top_p": 7},
+        {"bad_words_ids": [[999]]},
+    ],
+    ids=str,
+)
+def test_a_generation_setting_that_cannot_be_honoured_is_refused_as_its_hint_says(llm, saved):
+    llm.write("m/generation_config.json", saved)
+    [failure] = llm.errors()
+    assert (failure.where, next(iter(saved)) in failure.message) == ("generation_config.json:2", True)
+    assert not llm.check(failure.hint.split("`")[1]).failures
+
+
+def test_an_older_models_generation_settings_are_in_its_config(llm):
+    (llm.model / "generation_config.json").unlink()
+    llm.edit_config(num_beams=4, typical_p=0.5, length_penalty=2)
+    beams, typo = llm.errors("generation_config: {num_beam: 1}")
+    assert ("`num_beams: 4`" in beams.message, "Did you mean `num_beams`" in typo.message) == (True, True)
+
+
+def test_a_folder_with_modules_is_not_taken_for_a_language_model(llm):
+    backend = DeepSpeed("deepspeed")
+    assert backend.implied_task(llm.model) == "text-generation"
+    llm.write("m/modules.json", [])
+    assert backend.implied_task(llm.model) is None
 
 
 @pytest.mark.parametrize(

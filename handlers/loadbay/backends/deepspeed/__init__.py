@@ -33,6 +33,10 @@ class DeepSpeed(Backend):
     memory_hint = "lower `max_length` and `cache_tokens`, or use a 16-bit `dtype`"
 
     def implied_task(self, path: Path) -> str | None:
+        if (
+            path / "modules.json"
+        ).exists():  # sentence-transformers has made an embedder or a reranker of it.
+            return None
         return "text-generation" if is_causal_lm(path) else None
 
     def is_remote(self, spec: ModelSpec) -> bool:

@@ -1,7 +1,9 @@
 """Runs every check of a language model, and makes the plan for its load."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from loadbay.backends.deepspeed.checkpoints_json import find_checkpoint
 from loadbay.backends.deepspeed.machine import check_cpu, check_gpus
@@ -17,7 +19,7 @@ from loadbay.llm.checks.checkpoints import Checkpoint
 from loadbay.llm.checks.coverage import find_sources
 from loadbay.llm.checks.folder import Folders, find_folders
 from loadbay.llm.checks.sizes import Sizes, check_lengths, sizes_per_rank
-from loadbay.llm.checks.vocabulary import check_tokenizer
+from loadbay.llm.checks.vocabulary import check_tokenizer, tokenizer_folder
 from loadbay.llm.load_plan import LoadPlan
 
 
@@ -69,8 +71,10 @@ def _make_plan(spec: ModelSpec, folders: Folders, settings: Settings, failures: 
         checkpoint = Checkpoint((), failures=error.failures)
     failures += checkpoint.failures
     architecture = read_architecture(folder / "config.json")
-    failures += check_custom_code(folder / "config.json")
-    failures += check_tokenizer(spec, folders.tokenizer, architecture.number("vocab_size"))
+    tokenizer = tokenizer_folder(spec, folders.tokenizer)
+    failures += check_tokenizer(spec, tokenizer, architecture.number("vocab_size"))
+    failures += check_custom_code(spec, folder, tokenizer)
+    failures += _check_generation_config(spec, folder, architecture)
     weights, of_weights = find_sources(spec, folder, architecture, checkpoint)
     failures += of_weights
     proof, sizes = proof_for(spec, architecture, settings), measure(spec, architecture, settings)
@@ -80,7 +84,7 @@ def _make_plan(spec: ModelSpec, folders: Folders, settings: Settings, failures: 
     return LoadPlan(
         name=spec.name,
         folder=folder,
-        tokenizer_folder=folders.tokenizer,
+        tokenizer_folder=tokenizer,
         config=deepcopy(architecture.config),
         dtype=sizes.dtype,
         ranks=sizes.ranks,
@@ -91,4 +95,16 @@ def _make_plan(spec: ModelSpec, folders: Folders, settings: Settings, failures: 
         split=proof.split,
         conversions=weights.conversions,
         updates=adapter.updates,
+        duplicates=weights.duplicates,
+        has_twin=proof.has_twin,
     )
+
+
+def _check_generation_config(spec: ModelSpec, folder: Path, architecture: Architecture) -> Sequence[Failure]:
+    from loadbay.llm.generation_config import read_defaults  # It imports torch.
+
+    try:
+        read_defaults(spec, folder, architecture.model.get_input_embeddings().weight.shape[0], [0])
+    except LoadError as error:
+        return error.failures
+    return ()

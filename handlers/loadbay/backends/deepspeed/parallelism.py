@@ -31,7 +31,7 @@ def check_split(spec: ModelSpec, architecture: Architecture, proof: Proof) -> It
     if not proof.has_twin:
         message = f"No small twin of this {family} model could be built to try the faster ways of running it."
         message += " It runs whole on rank 0, one request at a time."
-        hint = "Compare an answer with that of transformers' `generate`."
+        hint = "The load compares the model itself with transformers' `generate`, and fails if they differ."
         yield Failure(Kind.PARALLELISM, message, severity="warning", hint=hint)
     elif ranks > 1 and not proof.split:
         message = f"No split of a {family} model proved right on a small twin, so it runs whole on rank 0."

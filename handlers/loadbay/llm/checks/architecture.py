@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from loadbay.artifacts.json_file import read_json
 from loadbay.artifacts.stamps import until_changed
+from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.host.private import using_private
 from loadbay.host.versions import installed
@@ -78,20 +79,24 @@ def without_numbers(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
-def check_custom_code(path: Path) -> Iterator[Failure]:
-    """Of a config.json that `read_architecture` has accepted."""
-    file = read_json(path, Kind.ARTIFACT_CORRUPT)
-    if code := file.data.get("auto_map"):
-        named = (
-            code.get("AutoModelForCausalLM", next(iter(code.values()))) if isinstance(code, dict) else code
-        )
+def check_custom_code(spec: ModelSpec, folder: Path, tokenizer: Path) -> Iterator[Failure]:
+    """A folder's own code is never run, so the entry must accept that transformers' runs in its place."""
+    if "trust_remote_code" in spec.model_fields_set:
+        return
+    found: dict[str | None, str] = {}
+    for path in (folder / "config.json", tokenizer / "tokenizer_config.json"):
+        file = read_json(path, Kind.ARTIFACT_CORRUPT) if path.exists() else None
+        if file and (code := file.data.get("auto_map")):
+            named = code.get("AutoModelForCausalLM", code) if isinstance(code, dict) else code
+            found[file.where("auto_map")] = f"`auto_map` names the code {named!s:.120}"
+    if (folder / "custom_generate" / "generate.py").exists():
+        found[spec.where("path")] = "The model generates with custom_generate/generate.py"
+    for where, words in found.items():
         yield Failure(
             Kind.CONFIG_INVALID,
-            f"`auto_map` names the code {str(named)[:120]}, which is never run. "
-            f"The model is served as transformers' own {file.data['model_type']}, whose text may differ.",
-            severity="warning",
-            hint="If they are the same model, remove `auto_map`. Otherwise load it in a `class` of your own.",
-            where=file.where("auto_map"),
+            f"{words}, which is never run. transformers' own code may give other text.",
+            hint="To use transformers' own, set `trust_remote_code: false`. Otherwise load it in a `class`.",
+            where=where,
         )
 
 
@@ -120,6 +125,8 @@ def read_architecture(path: Path) -> Architecture:
         raise refusal(Kind.ARTIFACT_FORMAT, "quantization_config", message, "Use the unquantised model.")
     try:
         config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        # config.json may name kernels on the hub. They are code, and compute what torch's own do.
+        config._attn_implementation = config._experts_implementation = None
         model = meta_model(config)
     except Exception as error:  # each architecture validates in its own way
         message = f"transformers cannot build a {family} model from config.json."

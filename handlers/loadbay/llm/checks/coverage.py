@@ -31,6 +31,7 @@ class _Entry:
 class Weights:
     sources: dict[str, Source] = field(default_factory=dict)
     conversions: tuple[Conversion, ...] = ()
+    duplicates: tuple[tuple[Source, Source], ...] = ()
 
 
 def find_sources(
@@ -61,11 +62,13 @@ def find_sources(
         tied[id(tensor)].append(name)
     sources: dict[str, Source] = {}
     missing = []
+    duplicates: list[tuple[Source, Source]] = []
     for names in tied.values():
         if converted.intersection(names):
             continue
-        if found := next((held[name][0] for name in names if name in held), None):
-            sources |= dict.fromkeys(names, Source(found.shard.path, found.key))
+        if found := [Source(held[name][0].shard.path, held[name][0].key) for name in names if name in held]:
+            sources |= dict.fromkeys(names, found[0])
+            duplicates += [(found[0], other) for other in found[1:]]
         else:
             missing.append(names)
     if missing:
@@ -75,7 +78,7 @@ def find_sources(
         if unlisted or not failures:  # a shard that could not be read explains what is missing
             failures.append(_missing([names[0] for names in missing], len(tied), unlisted, checkpoint))
     failures += _mismatches(architecture, held)
-    weights = Weights(sources, tuple(conversions))
+    weights = Weights(sources, tuple(conversions), tuple(duplicates))
     return weights, [*checkpoint.mismatch_causes, *failures] if errors(failures) else failures
 
 

@@ -32,7 +32,6 @@ _PROMPT = (11, 5, 29, 7, 7, 23, 3, 17, 13)
 _NEW_TOKENS = 3
 _FIRST_CHUNK = 6
 _TOLERANCE = 3e-4  # of the largest logit
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,16 @@ def prove(architecture: Architecture, ranks: int, by_heads: SplitByHeads) -> Pro
     return Proof(runner)
 
 
+def prove_loaded(model: Any, runner: RunnerName) -> None:
+    """For a model that has no twin: the same comparison on its real weights. Raises `LoadError`."""
+    expected = _generate(model)
+    logits = _run(expected, runner, model).float()
+    tolerance = max(_TOLERANCE, 4 * torch.finfo(model.dtype).eps)
+    if (logits - expected.logits).abs().max() > tolerance * expected.logits.abs().max():
+        message = f"This {model.config.model_type} model gives other text here than in `generate`."
+        raise LoadError(Failure(Kind.ARTIFACT_FORMAT, message, hint="Load it in a `class` of your own."))
+
+
 def _make_twin(architecture: Architecture, ranks: int) -> _Twin | None:
     names = {without_numbers(name) for name in architecture.tensors}
     for config in twin_configs(architecture, ranks):
@@ -90,7 +99,7 @@ def _make_twin(architecture: Architecture, ranks: int) -> _Twin | None:
 def _generate(model: Any) -> _Twin:
     running = copy_of(model)
     vocabulary = running.get_input_embeddings().weight.shape[0]
-    prompt = torch.tensor([_PROMPT]) % vocabulary
+    prompt = torch.tensor([_PROMPT], device=running.device) % vocabulary
     running.generation_config = import_transformers().GenerationConfig(
         max_new_tokens=_NEW_TOKENS, use_cache=True, output_logits=True, return_dict_in_generate=True
     )
@@ -161,7 +170,7 @@ def _is_right(twin: _Twin, runner: RunnerName, make_parts: Callable[[], list[Any
 
 def _run(twin: _Twin, name: RunnerName, model: Any) -> torch.Tensor:
     """The logits from which each new token was chosen, found by the steps that a scheduler would take."""
-    runner = make_runner(name, model, _CPU)
+    runner = make_runner(name, model, model.device)
     prompt, written = twin.tokens[: len(_PROMPT)], twin.tokens[len(_PROMPT) : -1]
     chunks = [prompt[:_FIRST_CHUNK], prompt[_FIRST_CHUNK:]] if name in ("packed", "chunked") else [prompt]
     rows = []
@@ -170,6 +179,6 @@ def _run(twin: _Twin, name: RunnerName, model: Any) -> torch.Tensor:
             runner.step({0: prompt[:2]})
         for chunk in [*chunks, *([token] for token in written)]:
             tokens = {0: prompt[2:4], 1: chunk} if runner.max_sequences > 1 else {1: chunk}
-            with replaying(reductions, runner.tokens_to_run(tokens), len(tokens), _CPU):
+            with replaying(reductions, runner.tokens_to_run(tokens), len(tokens), model.device):
                 rows.append(runner.step(tokens)[-1])
     return torch.stack(rows[-_NEW_TOKENS:])

@@ -12,12 +12,15 @@ from loadbay.llm.imports import import_transformers
 _SAVE = "Write it with AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
 
 
+def tokenizer_folder(spec: ModelSpec, default: Path) -> Path:
+    named = spec.folder / spec.tokenizer if spec.tokenizer else default
+    return named if named.is_dir() else named.parent
+
+
 def check_tokenizer(spec: ModelSpec, folder: Path, embeddings: int) -> Iterator[Failure]:
     where = spec.where("tokenizer" if spec.tokenizer else "path")
-    if spec.tokenizer:
-        if not (named := spec.folder / spec.tokenizer).exists():
-            return  # preflight names it
-        folder = named if named.is_dir() else named.parent
+    if spec.tokenizer and not (spec.folder / spec.tokenizer).exists():
+        return  # preflight names it
     # Given config.json alone, transformers makes a tokenizer with an empty vocabulary.
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         message = f"{spec.tokenizer or spec.path} holds no tokenizer."

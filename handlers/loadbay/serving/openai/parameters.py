@@ -1,44 +1,48 @@
 """The bodies of completion and chat requests."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from loadbay.llm.generation_config import Fraction, RepetitionPenalty
+from loadbay.llm.request_fields import Fields, Fraction, RepetitionPenalty, StopStrings, first_problem
 from loadbay.model import BadRequest
 
 MAX_CHOICES = 64
-# OpenAI's and vLLM's parameters, each with the value that asks for nothing. A route that lacks one refuses
-# any other value, since to pass over it would be to answer wrongly.
+# The router has read `model`. The others concern billing, logs or speed.
+BOOKKEEPING = {
+    *("model", "user", "metadata", "id", "request_id", "safety_identifier", "store", "service_tier"),
+    *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+# OpenAI's and vLLM's parameters that a route may lack, each with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(["echo", "use_beam_search", "include_stop_str_in_output"], False),
-    **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "continue_final_message"], False),
+    **dict.fromkeys(["echo", "use_beam_search", "continue_final_message"], False),
+    **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids"], False),
     **dict.fromkeys(["best_of", "length_penalty"], 1),
-    **dict.fromkeys(["tools", "functions", "documents", "bad_words", "logits_processors"], ()),
+    **dict.fromkeys(["top_logprobs", "priority"], 0),
+    **{key: [] for key in ["tools", "functions", "documents", "bad_words", "logits_processors"]},
     **dict.fromkeys(["tool_choice", "function_call"], "none"),
-    **dict.fromkeys(["audio", "reasoning_effort", "thinking_token_budget", "web_search_options"]),
+    **dict.fromkeys(
+        ["audio", "moderation", "reasoning_effort", "thinking_token_budget", "web_search_options"]
+    ),
     **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"]),
     **dict.fromkeys(["guided_whitespace_pattern", "structural_tag", "structured_outputs"]),
     **dict.fromkeys(["allowed_token_ids", "prompt_embeds", "prompt_logprobs", "logprob_token_ids"]),
-    **dict.fromkeys(["truncate_prompt_tokens", "repetition_detection", "chat_template", "cache_salt"]),
+    **dict.fromkeys(["truncate_prompt_tokens", "repetition_detection", "chat_template"]),
     **{key: {} for key in ["chat_template_kwargs", "mm_processor_kwargs", "vllm_xargs"]},
     "include_reasoning": True,
-    "modalities": ("text",),
+    "modalities": ["text"],
     "suffix": "",
-    "top_logprobs": 0,
     "verbosity": "medium",
 }
+_CACHE_MARKS = {"cache_control", "prompt_cache_breakpoint"}
 
 
 class BadParameter(BadRequest):
     def __init__(self, param: str | None, message: str) -> None:
         super().__init__(f"`{param}`: {message}" if param else message)
         self.param = param
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _as_prompts(value: Any) -> Any:
@@ -49,8 +53,13 @@ def _as_prompts(value: Any) -> Any:
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
+    for part in content:
+        match part:
+            case {"text": str(), **others} if others.get("type", "text") in ("text", "input_text"):
+                if unread := others.keys() - {"type", "id", *_CACHE_MARKS}:
+                    raise ValueError(f"a text part cannot have `{min(unread):.80}`")
+            case _:
+                raise ValueError("only text parts are supported")
     return "\n".join(part["text"] for part in content)
 
 
@@ -73,31 +82,30 @@ def _as_tool_choice(choice: Any) -> Any:
     match choice:
         case "none" | "auto" | "required":
             return {"mode": choice}
-        case {"type": "function", "function": {"name": str(name)}}:
+        # It may repeat the whole tool, as `tools` has it.
+        case {"type": "function", "function": {"name": str(name), **rest}, **others} if (
+            not others and rest.keys() <= Function.model_fields.keys()
+        ):
             return {"mode": "required", "name": name}
     raise ValueError('this should be "none", "auto", "required" or a function by its name')
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False, defer_build=True)
+class StreamOptions(Fields):
+    bookkeeping: ClassVar[Collection[str]] = {"include_obfuscation"}
+    unsupported: ClassVar[Mapping[str, Any]] = {"continuous_usage_stats": False}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_the_default(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None} if type(data) is dict else data
-        )
-
-
-class StreamOptions(_Object):
     include_usage: bool = False
 
 
-class JsonSchema(_Object):
+class JsonSchema(Fields):
+    """The schema is always strict, and the model does not see it."""
+
+    bookkeeping: ClassVar[Collection[str]] = {"name", "description", "strict"}
+
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Object):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -108,7 +116,7 @@ class ResponseFormat(_Object):
         return self
 
 
-class SamplingParameters(_Object):
+class SamplingParameters(Fields):
     """The fields of `Sampling` that a request sets directly. One left out has the model's default."""
 
     temperature: float | None = Field(None, ge=0, le=2)
@@ -120,20 +128,21 @@ class SamplingParameters(_Object):
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_as_token_keys)
-    ] = {}
+    ] = Field({})
     seed: int | None = None
     min_tokens: int | None = Field(None, ge=0)
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=256)]],
-        Field(max_length=16),
-        BeforeValidator(_as_list),
-    ] = []
+    stop: StopStrings = Field([])
+    include_stop_str_in_output: bool = False
     stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
 
 class Parameters(SamplingParameters):
+    bookkeeping: ClassVar[Collection[str]] = BOOKKEEPING
+    unsupported: ClassVar[Mapping[str, Any]] = _NEUTRAL
+
+    cache_salt: str = ""
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -155,42 +164,60 @@ class Completion(Parameters):
     add_special_tokens: bool = True
 
 
-class Function(_Object):
+class Function(Fields):
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
     description: str = ""
-    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: dict[str, Any] = Field({"type": "object", "properties": {}, "additionalProperties": False})
     strict: bool = Field(False, exclude=True)
 
 
-class Tool(_Object):
+class Tool(Fields):
+    bookkeeping: ClassVar[Collection[str]] = _CACHE_MARKS
+
     type: Literal["function"]
     function: Function
 
 
-class ToolChoice(_Object):
+class ToolChoice(Fields):
     mode: Literal["none", "auto", "required"]
     name: str | None = None
 
 
-class FunctionCall(_Object):
+class FunctionCall(Fields):
+    bookkeeping: ClassVar[Collection[str]] = {"parsed_arguments"}
+
     name: str
     arguments: Annotated[dict[str, Any], BeforeValidator(_as_object)]
 
 
-class ToolCall(_Object):
+class ToolCall(Fields):
+    bookkeeping: ClassVar[Collection[str]] = {"index"}
+
     id: str
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(_Object):
+class Message(Fields):
+    """Clients send an answer back with the fields that they have given it."""
+
+    bookkeeping: ClassVar[Collection[str]] = {
+        "id",
+        "annotations",
+        "parsed",
+        "provider_specific_fields",
+        *_CACHE_MARKS,
+    }
+    unsupported: ClassVar[Mapping[str, Any]] = dict.fromkeys(
+        ["audio", "function_call", "reasoning", "refusal"]
+    )
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_as_text)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    function_call: None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> "Message":
@@ -208,22 +235,16 @@ class Chat(Parameters):
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
 
 def read_parameters(kind: type[Completion | Chat], data: dict[str, Any]) -> Completion | Chat:
-    for key in sorted(_NEUTRAL.keys() & data.keys() - kind.model_fields.keys()):
-        if (tuple(data[key]) if isinstance(data[key], list) else data[key]) not in (None, _NEUTRAL[key]):
-            advice = " Use `response_format`." if key.startswith(("guided_", "structur")) else ""
-            raise BadParameter(key, f"This route does not support that.{advice}")
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        path = (
-            str(key) for key in first["loc"] if isinstance(key, int) or (key.isidentifier() and key != "str")
-        )
-        raise BadParameter(".".join(path), f"{first['msg'].removeprefix('Value error, ')}.") from None
+        path, problem = first_problem(error)
+        advice = " Use `response_format`." if path.startswith(("guided_", "structur")) else ""
+        raise BadParameter(path, problem + advice) from None

@@ -9,8 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from loadbay.llm.generation import Prompt
-from loadbay.llm.grammar import Grammar, Schema
+from loadbay.llm.grammar import Grammar
 from loadbay.llm.sampling import Sampling
+from loadbay.llm.schemas import Schema
 from loadbay.llm.tool_calls import CALL_TAG, ForcedCall, Reader, has_tagged_json_calls
 from loadbay.model import BadRequest
 from loadbay.serving.openai.parameters import (
@@ -41,9 +42,11 @@ def choices_for(task: TextGeneration, asked: Completion | Chat) -> Choices:
         return _chat(task, asked)
     if len(asked.prompt) * asked.n > MAX_CHOICES:
         raise BadParameter("n", f"A request may have {MAX_CHOICES} choices, over all its prompts.")
+    task.check_characters(sum(len(one) for one in asked.prompt if isinstance(one, str)))
     encode = partial(task.encode, special_tokens=asked.add_special_tokens)
     prompts = [encode(one) if isinstance(one, str) else one for one in asked.prompt]
-    return Choices(_prompts(task, asked, prompts, _formatted(task, asked, _sampling(task, asked))))
+    sampling = _formatted(task, asked, _sampling(task, asked), len(prompts) * asked.n)
+    return Choices(_prompts(task, asked, prompts, sampling))
 
 
 def _chat(task: TextGeneration, asked: Chat) -> Choices:
@@ -62,13 +65,16 @@ def _chat(task: TextGeneration, asked: Chat) -> Choices:
     )
     tokens = task.encode(text, special_tokens=asked.add_special_tokens)
     sampling = _sampling(task, asked)
+    if not asked.ignore_eos:
+        sampling = replace(sampling, stop_token_ids={*asked.stop_token_ids, *task.end_of_turn})
     new_reader: Callable[[], Reader]
     if not tools:
-        sampling, new_reader = _formatted(task, asked, sampling), Reader
+        sampling, new_reader = _formatted(task, asked, sampling, asked.n), Reader
     elif asked.tool_choice and asked.tool_choice.mode == "required":
         with _about("tools"):
-            grammar = task.vocabulary.call_grammar({one.function.name: _arguments(one) for one in tools})
-        sampling = replace(_constrained(asked, sampling, grammar), stop=())
+            schemas = {one.function.name: _arguments(one) for one in tools}
+            grammar = task.vocabulary.call_grammar(schemas, asked.n)
+        sampling = _constrained(asked, sampling, grammar)
         new_reader = partial(ForcedCall, [tool.function.name for tool in tools])
     else:
         # Some models mark their calls with special tokens.
@@ -125,7 +131,7 @@ def _optional_calls(task: TextGeneration, asked: Chat) -> Grammar | None:
         raise BadParameter("tools", f"{name}'s own format of calls cannot be kept `strict`. {advice}")
     schemas = {one.function.name: _arguments(one) if one.function.strict else _OBJECT for one in asked.tools}
     with _about("tools"):
-        return task.vocabulary.call_grammar(schemas, CALL_TAG)
+        return task.vocabulary.call_grammar(schemas, asked.n, CALL_TAG)
 
 
 def _sampling(task: TextGeneration, asked: Completion | Chat) -> Sampling:
@@ -144,12 +150,12 @@ def _sampling(task: TextGeneration, asked: Completion | Chat) -> Sampling:
     return replace(task.defaults.sampling, logprobs=logprobs, **{key: getattr(asked, key) for key in given})
 
 
-def _formatted(task: TextGeneration, asked: Completion | Chat, sampling: Sampling) -> Sampling:
+def _formatted(task: TextGeneration, asked: Completion | Chat, sampling: Sampling, choices: int) -> Sampling:
     if not (wanted := asked.response_format) or wanted.type == "text":
         return sampling
     with _about("response_format"):
         grammar = task.vocabulary.json_grammar(
-            wanted.json_schema.definition if wanted.json_schema else _OBJECT
+            wanted.json_schema.definition if wanted.json_schema else _OBJECT, choices
         )
     return _constrained(asked, sampling, grammar)
 
@@ -164,6 +170,8 @@ def _constrained(asked: Completion | Chat, sampling: Sampling, grammar: Grammar)
 def _prompts(
     task: TextGeneration, asked: Completion | Chat, prompts: list[list[int]], sampling: Sampling
 ) -> list[Prompt]:
+    if asked.max_tokens and asked.max_completion_tokens not in (None, asked.max_tokens):
+        raise BadParameter("max_tokens", "`max_completion_tokens` says otherwise. Send one of the two.")
     seeds = [None if asked.seed is None else asked.seed + index for index in range(asked.n)]
     checked = [task.prompt(one, asked.max_completion_tokens or asked.max_tokens, sampling) for one in prompts]
     if (asked.min_tokens or 0) > (most := min(prompt.max_tokens for prompt in checked)):

@@ -2,10 +2,12 @@
 
 import time
 import uuid
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from loadbay.answer import Answer
 from loadbay.scheduling.stream import Stream
 from loadbay.serving.openai.choices import ChatChoice, TextChoice
 from loadbay.serving.openai.parameters import Chat, Completion
@@ -18,10 +20,10 @@ if TYPE_CHECKING:
 class Whole(Stream):
     streams = False
 
-    def __init__(self, task: "TextGeneration", asked: Completion | Chat) -> None:
+    def __init__(self, task: "TextGeneration", asked: Completion | Chat, cache_scope: bytes) -> None:
         choices = choices_for(task, asked)
         readers = [choices.new_reader() for _ in choices.prompts]
-        super().__init__(task, choices.prompts)
+        super().__init__(task, [replace(prompt, cache_scope=cache_scope) for prompt in choices.prompts])
         self._asked = asked
         self._choices = [
             ChatChoice(index, one, self._bytes_of, readers[index], several_calls=asked.parallel_tool_calls)
@@ -38,11 +40,9 @@ class Whole(Stream):
             "model": task.spec.name,
         }
 
-    def unsent(self, *, is_last: bool) -> bytes:
-        if not is_last:
-            return b""
+    def ending(self) -> Answer:
         choices = [choice.whole() for choice in self._choices]
-        return orjson.dumps({**self._heading, "choices": choices, "usage": self._usage()})
+        return Answer(orjson.dumps({**self._heading, "choices": choices, "usage": self._usage()}))
 
     def _bytes_of(self, token: int) -> bytes:
         return self.task.vocabulary.bytes_of(token)
@@ -60,13 +60,19 @@ class Streamed(Whole):
     media_type = "text/event-stream; charset=utf-8"
     streams = True
 
-    def unsent(self, *, is_last: bool) -> bytes:
+    def unsent(self) -> bytes:
+        return self._events(is_last=False)
+
+    def ending(self) -> Answer:
+        return Answer(self._events(is_last=True) + event(b"[DONE]"), self.media_type)
+
+    def _events(self, *, is_last: bool) -> bytes:
         with_usage = self._asked.stream_options and self._asked.stream_options.include_usage
         heading = {**self._heading, "usage": None} if with_usage else self._heading
         chunks = [{**heading, "choices": [chunk]} for choice in self._choices for chunk in choice.chunks()]
         if is_last and with_usage:
             chunks.append({**heading, "choices": [], "usage": self._usage()})
-        return b"".join(map(event, [*map(orjson.dumps, chunks), *[b"[DONE]"] * is_last]))
+        return b"".join(event(orjson.dumps(chunk)) for chunk in chunks)
 
 
 def event(data: bytes) -> bytes:

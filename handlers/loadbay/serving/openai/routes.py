@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loadbay.answer import Answer
 from loadbay.failures import listed
 from loadbay.llm.generation import TooLong
+from loadbay.llm.prefixes import cache_scope
 from loadbay.model import BadRequest, Request
 from loadbay.scheduling.generating import SkipsClass
 from loadbay.scheduling.job import Job
@@ -103,7 +104,8 @@ class OpenAI:
 def _generating(kind: type[Completion | Chat], name: str, data: dict[str, Any], call: Call) -> Pending:
     asked = read_parameters(kind, data)
     reply = Streamed if asked.stream else Whole
-    job = Job(name, call.request, lambda task: reply(task, asked))
+    scope = cache_scope(call.request.headers, asked.cache_salt)
+    job = Job(name, call.request, lambda task: reply(task, asked, scope))
     return Pending(job, partial(_describe_error, call, streams=bool(asked.stream)))
 
 
