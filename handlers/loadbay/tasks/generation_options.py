@@ -51,7 +51,7 @@ class Options(Fields):
     cache_salt: str = ""
 
 
-def split_options(request: Request) -> tuple[Options, Request]:
+def read_options(request: Request) -> tuple[Options, Request]:
     """A JSON object's options, and the request without them."""
     if request.files:
         return Options(), request

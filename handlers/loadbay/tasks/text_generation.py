@@ -17,7 +17,7 @@ from loadbay.llm.prefixes import ANONYMOUS, cache_scope
 from loadbay.llm.sampling import Sampling
 from loadbay.llm.scheduler import scheduler_for
 from loadbay.model import BadRequest, Model, Request
-from loadbay.tasks.generation_options import Options, split_options
+from loadbay.tasks.generation_options import Options, read_options
 from loadbay.tasks.task import Task
 from loadbay.tasks.texts import MAX_CHARACTERS, read_texts
 from loadbay.tasks.warmup import keeps, run_sample, sample_file
@@ -99,7 +99,7 @@ class TextGeneration(Task):
 
     def _options(self, request: Request) -> tuple[Options, Request]:
         """A class's own `preprocess` may give these fields another meaning."""
-        return (Options(), request) if self.has_own_preprocess else split_options(request)
+        return (Options(), request) if self.has_own_preprocess else read_options(request)
 
     def start(self, prompts: Sequence[Prompt]) -> list[Generation]:
         generations = [

@@ -1,8 +1,11 @@
-"""A local model needs no network. The check runs in a new process, since imports happen only once."""
+"""A local model needs no network."""
 
 import subprocess
 import sys
 
+import pytest
+
+from loadbay.llm.imports import import_transformers
 from tests.engines import spec_for
 from tests.llms import tiny
 
@@ -22,7 +25,18 @@ assert "transformers.models.gpt_neo.modeling_gpt_neo" in sys.modules
 """
 
 
+def test_asking_for_flash_attention_fetches_no_kernel(monkeypatch):
+    asked = []
+    monkeypatch.setattr("kernels.get_kernel", lambda name, **_: asked.append(name))
+    is_available = import_transformers().utils.is_flash_attn_2_available
+    is_available.cache_clear()
+    is_available(kernels_fallback_ok=True)
+    assert asked == []
+
+
+@pytest.mark.long
 def test_a_model_that_deepspeed_cannot_split_asks_the_hub_for_nothing(tmp_path, monkeypatch):
+    """In a new process, since a module is imported only once."""
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     spec_for(tiny(tmp_path / "model", "gpt2"), ranks=2)
     done = subprocess.run([sys.executable, "-c", CHECK, tmp_path], capture_output=True, text=True)

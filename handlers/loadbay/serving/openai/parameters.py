@@ -57,7 +57,7 @@ def _as_text(content: Any) -> Any:
         match part:
             case {"text": str(), **others} if others.get("type", "text") in ("text", "input_text"):
                 if unread := others.keys() - {"type", "id", *_CACHE_MARKS}:
-                    raise ValueError(f"a text part cannot have `{min(unread):.80}`")
+                    raise ValueError(f"a text part cannot have `{min(map(str, unread)):.80}`")
             case _:
                 raise ValueError("only text parts are supported")
     return "\n".join(part["text"] for part in content)
