@@ -40,7 +40,7 @@ class CutText(str):
 
 
 def marked_truncated(answer: Answer) -> Answer:
-    return replace(answer, headers={**answer.headers, "X-Truncated": "true"})
+    return replace(answer, headers={**answer.headers, TRUNCATED_HEADER: "true"})
 
 
 def encode(result: Any) -> Answer:
