@@ -8,12 +8,14 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from loadbay.llm.request_fields import Fields, Fraction, RepetitionPenalty, StopStrings, first_problem
 from loadbay.model import BadRequest
+from loadbay.tasks import fields
 
 MAX_CHOICES = 64
-# The router has read `model`. The others concern billing, logs or speed.
+# The router has read `model`, but not `model_name`. OpenAI's own concern billing, logs or speed.
 BOOKKEEPING = {
-    *("model", "user", "metadata", "id", "request_id", "safety_identifier", "store", "service_tier"),
-    *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *fields.BOOKKEEPING - {"model_name", "options"},
+    *("safety_identifier", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # OpenAI's and vLLM's parameters that a route may lack, each with the value that asks for nothing.
 _NEUTRAL: dict[str, Any] = {
