@@ -13,6 +13,7 @@ from loadbay.config import CONFIG_NAME, read_config
 from loadbay.config.urls import shown, without_password
 from loadbay.failures import LoadError, summary
 from loadbay.failures.wording import traceback_text
+from loadbay.llm.checks.folder import find_folders
 from loadbay.sources.downloads import Downloads
 from loadbay.sources.followed_config import FollowedConfig
 from loadbay.sources.remote import download, files_at
@@ -144,6 +145,15 @@ def test_a_name_is_the_hubs_only_where_the_repository_surely_lacks_its_owner(arc
     server.fault = lambda _: 503
     assert failure_of(loaded, public).kind == "download_failed"
     assert fallback(public).path == "public/embed"
+
+
+def test_an_adapters_base_model_is_the_repositorys_where_that_has_it(archive, web):
+    put_model(web, "shop/acme/base")
+    spec = entry(archive, web, path="adapter", task="text-generation")
+    web.files["shop/adapter/adapter_config.json"] = b'{"base_model_name_or_path": "public/base"}'
+    assert [file.name for file in loaded(spec).file.iterdir()] == ["adapter_config.json"]
+    web.files["shop/adapter/adapter_config.json"] = b'{"base_model_name_or_path": "acme/base"}'
+    assert (find_folders(loaded(spec)).model / "a b+c.bin").read_bytes() == b"weights"
 
 
 def test_a_bucket_without_listbucket_needs_a_revision_for_a_hub_name(archive, bucket):

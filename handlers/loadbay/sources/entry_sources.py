@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from loadbay.artifacts.hub import is_hub_name
+from loadbay.artifacts.hub import ADAPTER_CONFIG, is_hub_name
+from loadbay.artifacts.json_file import read_json
 from loadbay.backends.registry import backend_for
 from loadbay.config import CONFIG_NAME, ModelSpec
 from loadbay.config.urls import url_under
-from loadbay.failures import LoadError
+from loadbay.failures import Kind, LoadError
 from loadbay.sources.remote import NoFileError, NotFoundError, RemoteFile, files_at, last_name, look_up
 
 _LABELS = "index_to_name.json"
@@ -53,8 +54,11 @@ class Source:
 
     def companions(self, folder: Path) -> list[RemoteFile]:
         """What belongs beside the file that `folder` has, such as an ONNX graph's weights."""
-        if self.key != "path" or not (main := folder / last_name(self.url)).is_file():
+        main = folder / last_name(self.url)
+        if self.key != "path":
             return []
+        if not main.is_file():
+            return self._base_model(main)
         local = self.spec.model_copy(update={"path": str(main)})
         paths = (Path(os.path.normpath(path)) for path in backend_for(local).companions(local))
         names = [str(path.relative_to(folder)) for path in paths if folder in path.parents and path != main]
@@ -64,6 +68,18 @@ class Source:
             if not self.digest:
                 look_up(self.url)  # A server that refuses everything has not said that the labels are absent.
         return files
+
+    def _base_model(self, adapter: Path) -> list[RemoteFile]:
+        """A PEFT adapter's `OWNER/NAME` may be the repository's. The load finds it inside the adapter."""
+        repository, config = self.spec.document.url, adapter / ADAPTER_CONFIG
+        if not repository or not config.exists() or (adapter / "config.json").exists():
+            return []
+        base = read_json(config, Kind.ARTIFACT_CORRUPT).data.get("base_model_name_or_path")
+        if not isinstance(base, str) or not is_hub_name(self.spec.folder, base):
+            return []
+        source = Source(self.spec.model_copy(update={"path": base}), "path", url_under(repository, base))
+        owner = f"{adapter.name}/{base.rpartition('/')[0]}"
+        return [replace(file, name=f"{owner}/{file.name}") for file in source.files_unless_on_hub() or []]
 
 
 class BesideConfig(Source):
