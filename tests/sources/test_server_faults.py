@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadbay.backends.settings.folders import named_folders
 from loadbay.config import CONFIG_NAME, read_config
 from loadbay.config.urls import shown, without_password
 from loadbay.failures import LoadError, summary
@@ -188,6 +189,23 @@ def test_an_optional_file_may_be_absent_but_not_refused(archive, server, absent)
         assert "index_to_name.json" in failure_of(loaded, spec).message
     server.fault = lambda request: None if request.name.endswith("a.pt") else 403
     assert failure_of(loaded, spec).kind == "permission_denied"
+
+
+@pytest.mark.parametrize("absent", [404, 403])
+def test_a_file_comes_with_the_settings_around_it(archive, bucket, absent):
+    settings = {
+        "modules.json": b'[{"path": "1_Pooling"}]',
+        "1_Pooling/config.json": b"{}",
+        "config.json": b"{}",
+    }
+    files = settings | {"onnx/model.onnx": b"x", "tokenizer.json": b"{}", "tokenizer_config.json": b"{}"}
+    bucket.absent, bucket.files = absent, {f"shop/bge/{name}": content for name, content in files.items()}
+    keys = {"path": "bge/onnx/model.onnx", "tokenizer": "bge/tokenizer.json", "task": "text-embedding"}
+    copy = loaded(spec := entry(archive, bucket, **keys))
+    assert [(folder / "1_Pooling/config.json").exists() for folder in named_folders(copy)] == [True, True]
+    assert (copy.folder / copy.tokenizer).with_name("tokenizer_config.json").exists()
+    bucket.fault = lambda request: 503 if request.name.endswith("modules.json") else None
+    assert failure_of(loaded, spec).kind == "download_failed"
 
 
 @pytest.mark.parametrize("link", ["{name}", "./{name}", "{folder}{name}", "{name}?token=t%2F&amp;n=1"])

@@ -181,7 +181,7 @@ def _descriptions(_: Path, listing: list[str]) -> set[str]:
 
 def _model_files(spec: ModelSpec, folder: Path, listing: list[str]) -> set[str]:
     """The settings, and the weights in one format, of the model and each of its modules."""
-    modules = tuple(f"{path}/" for path in _module_paths(folder))
+    modules = tuple(f"{path}/" for path in module_paths(folder))
     places = {"", *(dirname(file) for file in listing if file.startswith(modules))}
     files = {file for place in places for file in _weights(folder, place, listing)}
     for file in listing:
@@ -195,7 +195,7 @@ def _model_files(spec: ModelSpec, folder: Path, listing: list[str]) -> set[str]:
     return files.intersection(listing)  # The model's check names a shard that the hub does not have.
 
 
-def _module_paths(folder: Path) -> Iterator[str]:
+def module_paths(folder: Path) -> Iterator[str]:
     """The folders of a sentence-transformers model, such as 1_Pooling."""
     for module in _read(folder / "modules.json", list):
         if isinstance(module, dict) and module.get("path"):

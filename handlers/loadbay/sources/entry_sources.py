@@ -3,23 +3,23 @@
 import ast
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from loadbay.artifacts.hub import ADAPTER_CONFIG, is_hub_name
 from loadbay.artifacts.json_file import read_json
 from loadbay.backends.registry import backend_for
+from loadbay.backends.settings.folders import TASKS_WITH_SETTINGS, other_entries
 from loadbay.config import CONFIG_NAME, ModelSpec
-from loadbay.config.urls import url_under
+from loadbay.config.urls import split_url, url_under
 from loadbay.failures import Kind, LoadError
+from loadbay.sources.optional_files import answer_for, file_if_there, settings_in
 from loadbay.sources.remote import NoFileError, NotFoundError, RemoteFile, files_at, last_name, look_up
 
 _LABELS = "index_to_name.json"
 _NEVER_THE_USERS = sys.stdlib_module_names | {"loadbay", "numpy", "torch", "ts"}
-_NO_SUCH_FILE = "loadbay-no-such-file"
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,39 @@ class Source:
     def companions(self, folder: Path) -> list[RemoteFile]:
         """What belongs beside the file that `folder` has, such as an ONNX graph's weights."""
         main = folder / last_name(self.url)
-        if self.key != "path":
+        files = self._settings_beside(main)
+        if self.key == "path":
+            files += self._named_by(main) if main.is_file() else self._base_model(main)
+        return files
+
+    def _settings_beside(self, main: Path) -> list[RemoteFile]:
+        """Those that `named_folders` would find if the file were local. They are all put beside its copy."""
+        spec = self.spec
+        is_named = self.key in ("path", "tokenizer") or (self.key, main.name) == ("labels", "config.json")
+        if not is_named or spec.task not in TASKS_WITH_SETTINGS or not spec.folder_settings:
             return []
-        if not main.is_file():
-            return self._base_model(main)
+        own = url_under(self.url, ".." if main.is_file() else ".")
+        places = [own] if main.is_file() else []
+        if split_url(own)[1].lower().endswith("/onnx"):
+            places.append(url_under(own, ".."))
+        if self.key == "path" and spec.document.url and other_entries(spec):
+            places = [place for place in places if place != url_under(spec.document.url, ".")]
+        files: dict[str, RemoteFile] = {}
+        for place in reversed(places):  # The nearer file wins.
+            found = settings_in(place, main.parent, of_images=spec.task == "image-classification")
+            files |= {file.name: file for file in found}
+        if places:
+            look_up(self.url)  # A server that denies everything has not said that the settings are absent.
+        return list(files.values())
+
+    def _named_by(self, main: Path) -> list[RemoteFile]:
+        folder = main.parent
         local = self.spec.model_copy(update={"path": str(main)})
         paths = (Path(os.path.normpath(path)) for path in backend_for(local).companions(local))
         names = [str(path.relative_to(folder)) for path in paths if folder in path.parents and path != main]
         files = [file for name in names for file in files_at(url_under(self.url, f"../{name}"), name)]
         if self.spec.handler:
-            files += _file_if_there(url_under(self.url, f"../{_LABELS}"), _LABELS)
+            files += file_if_there(url_under(self.url, f"../{_LABELS}"), _LABELS)
             if not self.digest:
                 look_up(self.url)  # A server that refuses everything has not said that the labels are absent.
         return files
@@ -88,7 +111,7 @@ class BesideConfig(Source):
     def files(self) -> list[RemoteFile]:
         files = [file for module in _modules_of(self.spec) for file in self._module(module)]
         if self.spec.handler or _takes_default_labels(self.spec):
-            files += _file_if_there(url_under(self.url, _LABELS), _LABELS)
+            files += file_if_there(url_under(self.url, _LABELS), _LABELS)
         _confirm_readable(self.url)
         return files
 
@@ -107,7 +130,7 @@ class BesideConfig(Source):
 
     def _module(self, name: str) -> list[RemoteFile]:
         """Its file, or else its package. A folder without any Python is no package."""
-        if source := _file_if_there(url_under(self.url, f"{name}.py"), f"{name}.py"):
+        if source := file_if_there(url_under(self.url, f"{name}.py"), f"{name}.py"):
             return source
         try:
             package = files_at(url_under(self.url, name), name)
@@ -143,33 +166,10 @@ def _imports(source: Path) -> Iterator[str]:
                 yield node.module.partition(".")[0]
 
 
-def _file_if_there(url: str, name: str) -> list[RemoteFile]:
-    """A bucket without ListBucket refuses what it does not have, and some sites answer with a page.
-
-    Such an answer means "absent" only if the server gives the same for a file that cannot be there.
-    """
-    try:
-        return files_at(url, name)
-    except NotFoundError:
-        return []
-    except NoFileError as error:
-        if type(error) is _answer_for(url_under(url, f"../{_NO_SUCH_FILE}"), partial(files_at, name=name)):
-            return []
-        raise
-
-
-def _answer_for(url: str, ask: Callable[[str], object]) -> type[NoFileError] | None:
-    try:
-        ask(url)
-    except NoFileError as error:
-        return type(error)
-    return None
-
-
 def _lacks_owner(repository: str, name: str) -> bool:
     """A server that lists no folders may deny them, and still have the files in them."""
     paths = (name.partition("/")[0] + "/", f"{name}/config.json")
-    return all(_answer_for(url_under(repository, path), look_up) is NotFoundError for path in paths)
+    return all(answer_for(url_under(repository, path), look_up) is NotFoundError for path in paths)
 
 
 def _confirm_readable(repository: str) -> None:
