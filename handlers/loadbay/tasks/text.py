@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.functional import normalize
@@ -72,7 +72,7 @@ class TextTask(Task):
     """An input is one text's tokens and its output is one vector. A list of texts gives lists of them."""
 
     calls_forward = True
-    sample: Any = "This sentence warms the model up."
+    sample: ClassVar[Mapping[str, Any]] = {"text": "This sentence warms the model up."}
     input_names: tuple[str, ...] = NAMES
     extras: tuple[str, ...] = ("prompt_name",)
     """The fields that it reads with each text."""
@@ -157,10 +157,8 @@ class TextTask(Task):
         return Asked(options, found) if isinstance(found, list) else Asked(options, [found], is_one=True)
 
     def _verify(self, model: Model) -> bool:
-        # A model may read fewer tokens than the sample has. A class's own `preprocess` gets the plain sample.
-        sample = self.sample if isinstance(self.sample, dict) else {"text": self.sample}
-        built_in = {**sample, "truncate": True} if keeps(model, "preprocess") else self.sample
-        return verify_model(self, model, self._sample_file, Request(built_in))
+        sample = {**self.sample, "truncate": True}  # A model may read fewer tokens than the sample has.
+        return verify_model(self, model, self._sample_file, Request(sample))
 
     def _probe(self, module: Any) -> None:
         run = partial(self._run, module)
