@@ -53,7 +53,7 @@ setup(
             "transformers>=5",
         ],
         "onnx": ["onnx", "onnxruntime>=1.17", "onnxscript"],
-        "remote": ["aiohttp", "fsspec", "s3fs"],
+        "remote": ["aiohttp", "fsspec", "s3fs", "yarl"],
         "test": [
             "grpcio",
             "grpcio-tools",

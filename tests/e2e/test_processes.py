@@ -19,8 +19,7 @@ if os.environ.get("LOCAL_RANK"):
     import torch
 
     def note_fork(event, _):
-        # The fork server is split off before this import, while the process is still fresh.
-        if event in ("os.fork", "os.forkpty") and "ts.torch_handler.base_handler" in sys.modules:
+        if event in ("os.fork", "os.forkpty"):
             print("FORKED")
 
     sys.addaudithook(note_fork)
@@ -104,5 +103,5 @@ def test_ranks_under_plain_torchserve_listen_only_on_loopback(server):
     assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
-def test_no_rank_forks_once_it_has_started(server):
+def test_no_rank_forks(server):
     assert "FORKED" not in server.log()

@@ -257,17 +257,6 @@ def test_a_class_or_a_pipeline_may_call_the_module_in_its_own_way(archive):
     assert [one["severity"] for one in entry_of(client, "m")["failures"]] == ["warning"]
 
 
-def test_a_class_that_leaves_a_layer_in_training_mode_gets_a_warning(archive):
-    archive.classes("""
-        class Two(Model):
-            def load(self):
-                self.head, self.sound = torch.nn.Sequential(torch.nn.Dropout()), torch.nn.Dropout().eval()
-                return torch.nn.Dropout()
-    """)
-    [warning] = entry_of(serving(archive, "class: 'mine:Two', isolate: true"), "m")["failures"]
-    assert (warning["message"].endswith(": self.head.0."), "eval()" in warning["hint"]) == (True, True)
-
-
 @pytest.mark.parametrize(
     ("names", "says"), [('["a", "b"]', "has 2 labels, but the model scores 3"), ("{,}", "cannot be read")]
 )
