@@ -151,7 +151,8 @@ def test_the_costliest_requests_are_answered_or_refused_within_the_cap(tmp_path,
     command = [sys.executable, "-c", WORKER, tmp_path / "models", group]
     worker = subprocess.run(command, input="\n".join(lines), stdout=subprocess.PIPE, text=True, check=False)
 
-    assert worker.returncode == 0, worker.stdout
+    print(worker.stdout)
+    assert worker.returncode == 0
     results = [json.loads(line) for line in worker.stdout.splitlines() if line.startswith('["')]
-    assert [result[:2] for result in results] == wanted, worker.stdout
-    assert max(result[2] for result in results) < CAP, worker.stdout
+    assert [result[:2] for result in results] == wanted
+    assert max(result[2] for result in results) < CAP
