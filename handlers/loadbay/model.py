@@ -64,6 +64,8 @@ class Request:
     `body` is bytes, text, or data to send as JSON. `files` holds a form's or a gRPC call's fields.
     """
 
+    instances = 1
+    """How many requests came in its envelope, itself included."""
     was_cut = False
     """Whether the task has read only a part of it, which the answer then says in a header."""
 

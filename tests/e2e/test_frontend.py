@@ -233,10 +233,12 @@ def test_a_bad_request_in_an_envelope_fails_alone(server, envelope):
     assert [opened(envelope, reply) for reply in replies[1::2]] == [[[2, 4]]] * len(bad)
 
 
-def test_an_envelope_too_deep_to_open_gets_400(server):
+def test_an_envelope_too_deep_to_open_gets_400(server, envelope):
     deep = "[" * 1000 + '"' + "a" * 50_000 + '"' + "]" * 1000
-    body = '{"instances": [{"a": {"b64": ""}, "b": %s}], "inputs": [{"datatype": "BYTES", "data": [%s]}]}'
-    reply = server.post("echo", data=body % (deep, deep), headers={"Content-Type": "application/json"})
+    body = '{"instances": [{"a": {"b64": ""}, "b": %s}]}'
+    if envelope == "kservev2":
+        body = '{"inputs": [{"datatype": "BYTES", "data": [%s]}]}'
+    reply = server.post("echo", data=body % deep, headers={"Content-Type": "application/json"})
     assert (reply.status_code, "too deeply" in reply.text) == (400, True), reply.text
 
 

@@ -3,6 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 
 from demo import models, photographs
 from tests.hf_models import SPEECH, assert_same
+from tests.sounds import sound_file
 from tests.torchserve import serve
 
 TOLERANCE = 1e-4
@@ -145,6 +147,18 @@ def test_speech_in_a_wav_file_agrees_with_the_pipeline(server):
     pipeline = transformers.pipeline("automatic-speech-recognition", OTHERS["speech"], device="cpu")
     assert answer == pipeline(soundfile.read(SPEECH, dtype="float32")[0])
     assert "today" in answer["text"]
+
+
+def test_a_name_after_token_512_is_found(server):
+    text = "the weather was mild and nothing happened. " * 80 + "Ada Lovelace lived in London."
+    found = server.post("names", json=text).json()
+    assert [text[one["start"] : one["end"]] for one in found] == ["Ada Lovelace", "London"]
+
+
+def test_speech_after_30_seconds_is_heard(server):
+    speech = soundfile.read(SPEECH)[0]
+    samples = np.concatenate([speech, np.zeros(30 * 16_000), speech])
+    assert server.post("speech", data=sound_file(samples)).json()["text"].count("today") >= 2
 
 
 def test_a_cross_encoder_finds_the_text_that_answers(server):

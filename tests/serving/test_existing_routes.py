@@ -166,6 +166,13 @@ def test_a_grpc_field_is_treated_as_a_forms(client):
     assert routed(client, None, {**row, "model": b"next"}, {}) == ("next", {"data": b"x"})
 
 
+@pytest.mark.parametrize(("named", "entry"), [("large", "fraud"), ("fraud", "fraud"), ("next", "next")])
+def test_a_json_model_is_treated_as_a_forms(client, named, entry):
+    body, kind = b'{"model":  "%b", "a": 1}' % named.encode(), {"content-type": "application/json"}
+    name, fields = routed(client, None, {"body": body}, {**kind, "body": kind})
+    assert (name, fields["body"]) == (entry, {"a": 1} if named == "next" else json.loads(body))
+
+
 def instances(model=None):
     return {"instances": [1], "parameters": {"model": model} if model else {}}
 

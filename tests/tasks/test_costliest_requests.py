@@ -20,8 +20,9 @@ from tests.sounds import sound_file, video_file
 
 CAP = 2 << 30
 MOST_BYTES = 6_500_000  # TorchServe's default `max_request_size`
+OVER_MAX_RESPONSE_SIZE = 500
 WORKER = """
-import json, os, pathlib, resource, sys, time
+import json, os, pathlib, sys, time
 if sys.argv[2]:
     pathlib.Path(sys.argv[2], "cgroup.procs").write_text(str(os.getpid()))
 from loadbay.testing import Client
@@ -30,7 +31,7 @@ with Client(sys.argv[1]) as client:
         name, path = json.loads(line)
         start = time.monotonic()
         reply = client.post(name, pathlib.Path(path).read_bytes())
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        peak = int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
         said = reply.content[:200].decode(errors="replace") if reply.status_code > 200 else ""
         status, reply = reply.status_code, None
         print(json.dumps([name, status, peak, round(time.monotonic() - start), said]), flush=True)
@@ -60,7 +61,7 @@ def requests():
     stretched = photograph.getvalue()
     silence = sound_file(np.zeros(1800 * 16_000, np.float32), "flac", "flac")
     page, words = picture(8000, 8000), [["a", [0, 0, 9, 9]]] * 10_000
-    yield "tensor", b"[%b0]" % (b"0," * (MOST_BYTES // 2)), 200
+    yield "tensor", b"[%b0]" % (b"0," * (MOST_BYTES // 2)), OVER_MAX_RESPONSE_SIZE
     yield "tensor", b"[%b[0]]" % (b"[0]," * 800_000), 200
     yield "classifier", largest, 200
     yield "classifier", picture(8000, 8000, "CMYK", "JPEG", progressive=True), 200
@@ -73,13 +74,13 @@ def requests():
     yield "zero-shot-image-classification", body(page, candidate_labels=labels(256)), 200
     yield (
         "zero-shot-object-detection",
-        body(picture(4082, 4082), candidate_labels=labels(64), threshold=0),
+        body(picture(4096, 4096), candidate_labels=labels(64), threshold=0),
         200,
     )
     yield "keypoint-matching", body([stretched] * 2), 200
-    yield "image-segmentation", picture(3779, 3779), 200
-    yield "many-classes", picture(1111, 1111), 200
-    yield "depth-estimation", picture(3162, 3162), 200
+    yield "image-segmentation", picture(3273, 3273), 200
+    yield "many-classes", picture(962, 962), 200
+    yield "depth-estimation", picture(3162, 3162), OVER_MAX_RESPONSE_SIZE
     yield (
         "document-question-answering",
         body({"image": page, "question": "a", "word_boxes": words}, top_k=4096),
@@ -97,14 +98,14 @@ def requests():
     yield "audio-classification", body(silence, truncation=True), 200
     yield "zero-shot-audio-classification", body(silence, truncation=True, candidate_labels=labels(256)), 200
     yield "token-classification", body("." * 1_000_000), 400
-    yield "token-classification", body("." * 131_000), 200
+    yield "token-classification", body("." * 131_000), OVER_MAX_RESPONSE_SIZE
     yield (
         "zero-shot-classification",
         body(["." * 1000] * 4, candidate_labels=labels(256), truncation=True),
         200,
     )
     yield "fill-mask", body("[MASK]" * 4000, top_k=4096), 400
-    yield "fill-mask", body(["[MASK]" * 62] * 11, top_k=59), 200
+    yield "fill-mask", body(["[MASK]" * 62] * 11, top_k=59), OVER_MAX_RESPONSE_SIZE
     yield "feature-extraction", body(["." * 3900] * 256, truncation=True), 200
     yield "text-to-audio", body(["a" * 62] * 64), 200
     question = {"type": "noul", "instructions": "Is it?"}

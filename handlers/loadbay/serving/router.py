@@ -123,6 +123,8 @@ class Router:
             return name, bad_request(FORM_ADVICE)
         if envelope:
             jobs = [Job(name, request) for request in envelope.requests(slot.spec)]
+            for job in jobs:
+                job.request.instances = len(jobs)
             return name, Gathered(jobs, partial(_describe_error, call), envelope.answer)
         return name, Pending(Job(name, call.request), partial(_describe_error, call))
 

@@ -6,6 +6,7 @@ from loadbay.answer import TRUNCATED_HEADER, Answer
 from loadbay.model import BadRequest, Request
 
 _FORM = "application/x-www-form-urlencoded"
+_REQUESTS_PER_ENVELOPE = 4
 
 BODY_FIELDS = ("data", "body")
 """The form fields that are taken as the body, in order of preference."""
@@ -20,6 +21,15 @@ def require_body(request: Request) -> bytes:
     if any(request.files.values()) and request.files.keys().isdisjoint(BODY_FIELDS):
         raise BadRequest("Name the form field that holds the input `data`.")
     raise BadRequest("The body is empty.")
+
+
+def check_share(request: Request, count: float, most: int, what: str) -> None:
+    """An envelope's instances have equal shares of a few times what one request may cost."""
+    if count > (share := most * _REQUESTS_PER_ENVELOPE // request.instances):
+        raise BadRequest(
+            f"An instance has {int(count):,} {what}, and each of {request.instances:,} may have {share:,}. "
+            "Send fewer at once."
+        )
 
 
 def noting_a_cut(answer: Answer, request: Request) -> Answer:

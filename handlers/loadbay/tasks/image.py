@@ -15,11 +15,11 @@ from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import SCORES, checked_parameters
 from loadbay.failures import Failure
 from loadbay.model import BadRequest, Model, Request
-from loadbay.tasks.bodies import noting_a_cut
+from loadbay.tasks.bodies import check_share, noting_a_cut
 from loadbay.tasks.classification import TopClasses, logit_rows
 from loadbay.tasks.fields import is_read_by_class
 from loadbay.tasks.forward import call
-from loadbay.tasks.image_input import decode_image, is_animation, read_image
+from loadbay.tasks.image_input import MAX_PIXELS, decode_image, decoding_cost, is_animation, read_image
 from loadbay.tasks.precision import Precision
 from loadbay.tasks.signature import parameters, unfilled
 from loadbay.tasks.task import Task
@@ -57,6 +57,7 @@ class ImageClassification(Task):
         edge, lenient = self.spec.resize or self.spec.size * 256 // 224, is_read_by_class(self, request)
         image, given = read_image(request, edge, lenient=lenient)
         parameters = self._valid(given) if given and not lenient else {}
+        check_share(request, decoding_cost(image), MAX_PIXELS, "pixels")
         request.was_cut = is_animation(image)
         pixels = self._to_pixels(decode_image(image, "RGB" if len(self._mean) == 3 else "L"), edge)
         setattr(pixels, _PARAMETERS, parameters)

@@ -5,7 +5,7 @@ import wave
 from base64 import b64encode
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from math import isfinite, prod
 from typing import Any
@@ -19,7 +19,7 @@ from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
 from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.model import BadRequest, Model, Request
-from loadbay.tasks.bodies import BODY_FIELDS, noting_a_cut, require_body
+from loadbay.tasks.bodies import BODY_FIELDS, check_share, noting_a_cut, require_body
 from loadbay.tasks.fields import is_read_by_class, known_fields, one_of
 from loadbay.tasks.fitting import run_as_given, run_fitted
 from loadbay.tasks.fitting.run import MAX_ANSWER_VALUES, Run, refuse_over, with_each
@@ -44,7 +44,7 @@ _NOT_NUMBERS = "The model's output holds NaN or infinity."
 class Call:
     inputs: Any
     parameters: dict[str, Any]
-    request: Request | None = None
+    request: Request = field(default_factory=Request)
     is_read: bool = True
     """Whether the inputs have the task's own form, and not one that a class has given them."""
 
@@ -82,8 +82,7 @@ class Pipeline(Task):
                 raise BadRequest('This task needs "parameters": {"candidate_labels": [...]}.')
             if isinstance(inputs, list) and len(inputs) * len(parameters["candidate_labels"]) > MAX_PAIRS:
                 raise BadRequest(f"A request holds at most {MAX_PAIRS:,} pairs of an input and a label.")
-        inputs, request.was_cut = read_inputs(self._task.inputs, inputs)
-        return Call(inputs, parameters, request)
+        return Call(read_inputs(self._task.inputs, inputs, request), parameters, request)
 
     def inference(self, module: Any, inputs: list[Any]) -> list[Any]:
         """One request at a time, since padding changes many pipelines' answers."""
@@ -150,7 +149,7 @@ class Pipeline(Task):
         """For a class whose own `preprocess` gives a text or an image. A string is never opened."""
         each = inputs if isinstance(inputs, list) and self._task.inputs == "text" else [inputs]
         if all(isinstance(one, str | bytes) for one in each):
-            return Call(read_inputs(self._task.inputs, inputs)[0], {})
+            return Call(read_inputs(self._task.inputs, inputs, Request()), {})
         return Call(inputs, {}, is_read=False)
 
     def _run(self, pipeline: Any, call: Call) -> Any:
@@ -170,9 +169,8 @@ class Pipeline(Task):
             if not _is_refusal(error):
                 raise
             raise BadRequest(f"The pipeline refused this request. It said: {summary(error)[:500]}") from error
-        _check_numbers(result)
-        if call.request and run.was_cut:
-            call.request.was_cut = True
+        _check_numbers(result, call.request)
+        call.request.was_cut |= run.was_cut
         return result
 
     def _sample(self, pipeline: Any) -> Call:
@@ -234,12 +232,13 @@ def _refuse_nan(model: Any, inputs: Any, output: Any) -> None:
             raise FloatingPointError(_NOT_NUMBERS)
 
 
-def _check_numbers(result: Any) -> None:
+def _check_numbers(result: Any, request: Request) -> None:
     values: list[Any] = []
     with_each(result, values.append)
     arrays = [one for one in values if isinstance(one, list | np.ndarray | torch.Tensor)]
     count = sum(len(one) if isinstance(one, list) else prod(one.shape) for one in arrays)
     refuse_over(count, MAX_ANSWER_VALUES, "numbers in its answer")
+    check_share(request, count, MAX_ANSWER_VALUES, "numbers in its answer")
     if not all(isfinite(one) for one in values if isinstance(one, float | np.floating)):
         raise FloatingPointError(_NOT_NUMBERS)
 

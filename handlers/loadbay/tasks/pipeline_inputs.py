@@ -12,11 +12,12 @@ from typing import Any
 from PIL.Image import Image
 
 from loadbay.failures import listed
-from loadbay.model import BadRequest
+from loadbay.model import BadRequest, Request
+from loadbay.tasks.bodies import check_share
 from loadbay.tasks.fields import known_fields
 from loadbay.tasks.fitting.run import images_in, refuse_over, with_each
 from loadbay.tasks.image_input import MAX_PIXELS, decode_image, decoding_cost, is_animation, open_image
-from loadbay.tasks.media_input import MAX_SAMPLES, Sound, read_sound, read_video
+from loadbay.tasks.media_input import MAX_SAMPLES, MAX_SECONDS, Sound, read_sound, read_video
 from loadbay.tasks.texts import MAX_TEXTS, check_texts
 
 MAX_FILES = 8
@@ -179,10 +180,14 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def read_inputs(form: str, value: Any) -> tuple[Any, bool]:
-    """The inputs, and whether an animation among them was cut. `form` is a `PipelineTask`'s `inputs`."""
+def read_inputs(form: str, value: Any, request: Request) -> Any:
+    """`form` is a `PipelineTask`'s `inputs`."""
     inputs = _READERS[form](value)
     images = images_in(inputs)  # Only their headers have been read.
-    refuse_over(sum(map(decoding_cost, images)), MAX_PIXELS, "pixels")
-    was_cut = any(map(is_animation, images))
-    return with_each(inputs, lambda one: decode_image(one, "RGB") if isinstance(one, Image) else one), was_cut
+    pixels = sum(map(decoding_cost, images))
+    refuse_over(pixels, MAX_PIXELS, "pixels")
+    check_share(request, pixels, MAX_PIXELS, "pixels")
+    if isinstance(inputs, Sound):
+        check_share(request, inputs.seconds, MAX_SECONDS, "seconds")
+    request.was_cut = any(map(is_animation, images))
+    return with_each(inputs, lambda one: decode_image(one, "RGB") if isinstance(one, Image) else one)

@@ -21,12 +21,19 @@ import torch
 import transformers
 import yaml
 from huggingface_hub import InferenceClient
+from hypothesis import Phase, given, settings
 from PIL import Image
 
 from demo.photographs import CAT, COFFEE
+from loadbay import BadRequest
+from loadbay.serving.calls import read_call
+from loadbay.serving.router import Router
+from loadbay.tasks.fitting.sound_limits import whisper_features
+from loadbay.tasks.pipeline_inputs import read_inputs
 from loadbay.testing import Client
 from tests import hf_models as tiny
 from tests.hf_models import SPEECH, assert_same
+from tests.unknown_fields import NAMES, VALUES, is_bookkeeping
 
 TEXT = "Call me Ishmael."
 LONG = (
@@ -255,6 +262,14 @@ def test_a_text_is_cut_on_request_and_the_answer_says_so(client, folder, task, t
     assert (whole.status_code, "X-Truncated" in whole.headers) == (200, False)
 
 
+@pytest.mark.skipif(not find_spec("pandas"), reason="needs pandas")
+def test_a_long_table_is_cut_only_on_request(client):
+    task, table = "table-question-answering", {**TABLE, "table": {"city": ["Oslo"] * 20}}
+    assert "the model reads 64" in client.post(task, json={"inputs": table}).text
+    reply = client.post(task, json={"inputs": table, "parameters": {"truncation": "drop_rows_to_fit"}})
+    assert (reply.status_code, reply.headers["X-Truncated"]) == (200, "true")
+
+
 def test_an_entrys_max_length_allows_a_cut(client):
     reply = client.post("short", TEXT)
     assert (len(reply.json()[0]), reply.headers["X-Truncated"]) == (8, "true")
@@ -308,11 +323,48 @@ def test_whisper_hears_more_than_its_30_seconds(client, folder):
     assert reply.json() == {"text": wanted["text"]}
 
 
+@pytest.mark.parametrize("length", [480_001, 500_000, 960_000])
+def test_whispers_features_are_the_same_in_windows(length):
+    extractor, samples = transformers.WhisperFeatureExtractor(), np.resize(decoded(SPEECH), length)
+    samples[470_000:] /= 1000
+    wanted = extractor(
+        samples, sampling_rate=16_000, truncation=False, padding="longest", return_tensors="pt"
+    )
+    torch.testing.assert_close(
+        whisper_features(extractor, samples), wanted["input_features"], atol=1e-4, rtol=0
+    )
+
+
+def test_the_instances_of_an_envelope_share_its_limits(client):
+    kind = {"content-type": "application/json"}
+    call = read_call(
+        {"body": {"instances": [blank(4000)] * 17}}, {**kind, "url_path": "object-detection"}, "id"
+    )
+    _, gathered = Router(client._handler._worker, "json", "1.0").route(call)
+    with pytest.raises(BadRequest, match="each of 17 may have 15,058,823"):
+        read_inputs("image", blank(4000), gathered.jobs[0].request)
+
+
 @pytest.mark.parametrize("task", ["token-classification", "object-detection", "automatic-speech-recognition"])
 def test_a_model_that_gives_nan_is_a_500(client, monkeypatch, task):
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: x @ layer.weight.T * torch.nan)
     reply = client.post(task, json={"inputs": with_files(CASES[task].inputs, encoded)})
     assert (reply.status_code, "NaN" in reply.text) == (500, True)
+
+
+@pytest.mark.parametrize("task", CASES)
+@settings(max_examples=6, deadline=None, derandomize=True, phases=[Phase.generate])
+@given(NAMES.filter(lambda name: not is_bookkeeping(name)), VALUES)
+def test_an_unknown_field_is_refused_wherever_it_is(client, task, name, value):
+    case, extra = CASES[task], {name: value}
+    inputs = with_files(case.inputs, lambda path: encoded(path) if path == SPEECH else blank(32))
+    valid = {"inputs": inputs, "parameters": case.parameters}
+    bodies = [valid | extra, valid | {"parameters": case.parameters | extra}]
+    if isinstance(inputs, dict):
+        bodies.append(valid | {"inputs": inputs | extra})
+    for body in bodies:
+        reply = client.post(task, json=body)
+        assert (reply.status_code, name[:80] in reply.text or "JSON object" in reply.text) == (400, True)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from loadbay.tasks.fitting.run import MAX_ANSWER_VALUES, Run, images_in, refuse_
 from loadbay.tasks.fitting.token_limits import fit_labels
 
 # Some pipelines make several layers of floats at the image's own size.
-_MAX_FLOATS = 200_000_000
+_MAX_FLOATS = 150_000_000
 _WORKING_LAYERS = 12
-_MAX_DETECTIONS = 64
+_MAX_DETECTIONS, _MAX_SQUARE = 64, 4096 * 4096
 _MASKS_PER_POINT = 3
 _USUAL_POINTS, _USUAL_BATCH, _USUAL_OVERLAP = 32, 64, 0.7
 _PADDED_MASK = 1024 * 1024
@@ -21,7 +21,7 @@ def fit_detection(run: Run) -> None:
     pairs = len(images) * len(run.parameters.get("candidate_labels", ()))
     refuse_over(pairs, _MAX_DETECTIONS, "pairs of an image and a label")
     squares = sum(max(image.size) ** 2 for image in images)
-    refuse_over(squares, _MAX_FLOATS // _WORKING_LAYERS, "pixels, with each image padded to a square")
+    refuse_over(squares, _MAX_SQUARE, "pixels, with each image padded to a square")
 
 
 def fit_segmentation(run: Run) -> None:

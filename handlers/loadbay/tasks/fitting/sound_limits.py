@@ -1,6 +1,10 @@
 """Fits a sound to what the model hears at once."""
 
+from collections.abc import Iterator
+from math import ceil
 from typing import Any
+
+import torch
 
 from loadbay.model import BadRequest
 from loadbay.tasks.fitting.run import Run, refuse_over, with_each
@@ -13,6 +17,8 @@ _MOST_SECONDS_AT_ONCE = 60
 _MOST_TRANSDUCER_SECONDS = 300
 # The length and the step of a frame of the Audio Spectrogram Transformer, in samples.
 _FRAME, _HOP = 400, 160
+# Whisper's features go no further than this below their largest.
+_WHISPER_RANGE = 2
 
 
 def fit_transcription(run: Run) -> None:
@@ -34,11 +40,36 @@ def fit_transcription(run: Run) -> None:
                 f"`chunk_length_s` may be at most {at_once:g}, and `stride_length_s` three eighths of it."
             )
         refuse_over(sound.seconds / step, _MAX_WINDOWS, "windows of `chunk_length_s`")
-    elif sound.seconds > at_once and not parameters.get("return_timestamps"):
-        # Whisper finds where its next window starts from its timestamps.
-        parameters["return_timestamps"] = True
-        if not parameters.get("return_language"):
-            run.finish = lambda result: {"text": result["text"]}
+    elif sound.seconds > at_once:
+        _read_long_form(run)
+
+
+def _read_long_form(run: Run) -> None:
+    """Whisper's own way, in which its timestamps say where its next window starts."""
+    pipeline, parameters = run.pipeline, run.parameters
+
+    def prepare(samples: Any) -> Iterator[dict[str, Any]]:
+        features = whisper_features(pipeline.feature_extractor, samples).to(pipeline.dtype)
+        mask = torch.ones_like(features[:, 0], dtype=torch.int32)
+        yield {"is_last": True, "input_features": features, "attention_mask": mask}
+
+    pipeline.preprocess = prepare
+    if not parameters.get("return_timestamps") and not parameters.get("return_language"):
+        run.finish = lambda result: {"text": result["text"]}
+    parameters["return_timestamps"] = parameters.get("return_timestamps") or True
+
+
+def whisper_features(extractor: Any, samples: Any) -> torch.Tensor:
+    """The extractor's result, made a window at a time. All at once, half an hour takes over a gigabyte."""
+    window, hop, parts = extractor.n_samples, extractor.hop_length, []
+    margin = hop * ceil(extractor.n_fft / hop)
+    settings = {"sampling_rate": extractor.sampling_rate, "truncation": False, "padding": "longest"}
+    for start in range(0, len(samples), window):
+        before = min(margin, start)
+        part = extractor(samples[start - before : start + window + margin], return_tensors="pt", **settings)
+        parts.append(part["input_features"][..., before // hop : (before + window) // hop])
+    features = torch.cat(parts, -1)
+    return features.clamp_(min=float(features.max()) - _WHISPER_RANGE)
 
 
 def resample(run: Run) -> None:
