@@ -6,6 +6,8 @@ import torch
 from typer.testing import CliRunner
 
 from loadbay.cli import app
+from loadbay.config import read_config
+from loadbay.preflight.model_id import model_id
 from tests.archives import entry_of, eventually, failure_of, zeroed
 
 DROPOUTS = """
@@ -22,10 +24,15 @@ DROPOUTS = """
             if way == "set apart":
                 layer = torch.nn.Sequential(layer).eval()
                 layer[0].train()
-            self.kept = {"list": [layer], "object": Holder(), "global": None}.get(way, layer)
+            if way == "plain list":
+                self.net = torch.nn.Identity()
+                self.net.steps = [layer]
+            ways = {"list": [layer], "object": Holder(), "global": None, "plain list": None}
+            self.kept = (ways | {"closure": lambda x: layer(x), "method": layer.forward}).get(way, layer)
 
         def inference(self, inputs):
             layer = {"list": lambda: self.kept[0], "object": lambda: self.kept.net, "global": lambda: GLOBAL}
+            layer["plain list"] = lambda: self.net.steps[0]
             layer = layer.get(self.options["way"], lambda: self.kept)()
             return [layer(torch.ones(64)).min().item() for _ in inputs]
 """
@@ -33,16 +40,19 @@ DROPOUTS = """
 
 def test_a_module_that_a_class_keeps_is_put_in_eval_mode_or_refused_unless_it_is_meant_to_train(archive):
     archive.classes(DROPOUTS)
-    ways = ["attribute", "list", "object", "global", "traced", "set apart"]
+    ways = ["attribute", "list", "object", "global", "traced", "set apart", "plain list", "closure", "method"]
     entries = [f"{way[:3]}: {{class: 'mine:Keeps', options: {{way: {way}}}}}" for way in ways]
     entries += [
-        f"on-{way[:3]}: {{class: 'mine:Keeps', training: true, options: {{way: {way}}}}}" for way in ways[::4]
+        f"on-{way[:3]}: {{class: 'mine:Keeps', training: true, options: {{way: {way}}}}}"
+        for way in ["attribute", "traced"]
     ]
     torch.jit.script(torch.nn.Dropout()).save(str(archive.folder / "scripted.pt"))
     entries += ["file: {path: scripted.pt}", "on-file: {path: scripted.pt, training: true}"]
     archive.config(f"models: {{{', '.join(entries)}}}")
     client = archive.client()
-    assert [client.post(name, json=[1]).json() for name in ("att", "lis", "obj", "glo")] == [1] * 4
+    assert [
+        client.post(name, json=[1]).json() for name in ("att", "lis", "obj", "glo", "pla", "clo", "met")
+    ] == [1] * 7
     for name in ("tra", "set"):
         assert "training: true" in failure_of(client.post(name, json=[1]))["hint"]
     assert [client.post(name, json=[1]).json() for name in ("on-att", "on-tra")] == [0, 0]
@@ -132,3 +142,23 @@ def test_a_classs_options_are_read_as_yaml_1_2_or_refused(archive):
     assert client.post("clear", json=[1]).json() == wanted | {"zero": 0, "half": 0.5}
     for number in range(len(unclear)):
         assert failure_of(client.post(f"m{number}", json=[1]))["where"] == f"model-config.yaml:{number + 3}"
+
+
+@pytest.mark.parametrize(
+    ("entry", "file"),
+    [
+        ("path: m.pt, task: image-classification", "index_to_name.json"),
+        ("path: m.pt, task: text-embedding, tokenizer: tok/tokenizer.json", "tok/tokenizer_config.json"),
+        ("path: m.pt, task: text-embedding, tokenizer: tok", "tok/spiece.model"),
+        ("path: adapter, task: text-generation", "base/model.safetensors"),
+    ],
+)
+def test_a_file_that_an_entry_only_implies_is_part_of_its_revision(archive, entry, file):
+    archive.write("adapter/adapter_config.json", '{"base_model_name_or_path": "base"}')
+    for name in ("m.pt", "tok/tokenizer.json", "base/config.json", file):
+        archive.write(name, "{}")
+    archive.config(f"models: {{m: {{{entry}}}}}")
+    spec = read_config(archive.folder, "model-config.yaml", lambda _: {}).specs["m"]
+    before = model_id(spec)
+    archive.write(file, "[]")
+    assert model_id(spec) != before

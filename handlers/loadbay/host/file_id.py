@@ -18,6 +18,7 @@ from loadbay.artifacts.zips import damaged_record
 from loadbay.host.cache_dir import cache_dir
 
 _WORTH_A_RECORD_BYTES = 256 << 10
+_MOST_RECORDS = 20_000
 _SECOND_NS = 10**9
 
 
@@ -63,11 +64,20 @@ def _remembered(path: Path, file: Stamp) -> FileId:
             if stamp(path) == file:
                 os.ftruncate(record, 0)
                 os.pwrite(record, json.dumps([file, found]).encode(), 0)
+                _trim(folder)
         return found
     finally:
         with suppress(OSError):
             fcntl.flock(record, fcntl.LOCK_UN)  # Closing is not enough, if a class has forked this process.
         os.close(record)
+
+
+def _trim(folder: Path) -> None:
+    """Each unpacking of an archive leaves records of files that are gone. The older half is dropped."""
+    if len(records := os.listdir(folder)) > _MOST_RECORDS:  # noqa: PTH208
+        by_age = sorted((folder / name for name in records), key=os.path.getmtime)
+        for record in by_age[: len(by_age) // 2]:
+            record.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> FileId:

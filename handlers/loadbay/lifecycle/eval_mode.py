@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def put_in_eval_mode(model: Model, spec: ModelSpec) -> None:
 
 
 def _kept_modules(model: Model, spec: ModelSpec) -> Iterator[tuple[str, torch.nn.Module]]:
-    """On `self` or in the class's globals, and in containers and objects there. A peer's is its own."""
+    """On `self` or in the class's globals, or inside what lies there. A peer's module is the peer's own."""
     seen = {id(model), id(model.uses), *(id(peer.module) for peer in model.uses.values())}
     pending = [(f"self.{name}", value, 0) for name, value in vars(model).items() if "_loadbay_" not in name]
     if spec.class_:
@@ -52,7 +53,7 @@ def _kept_modules(model: Model, spec: ModelSpec) -> Iterator[tuple[str, torch.nn
         seen.add(id(value))
         if issubclass(type(value), torch.nn.Module):
             yield name, value
-        elif spec.class_ and level < _MOST_LEVELS:
+        if spec.class_ and level < _MOST_LEVELS:
             pending += [(f"{name}.{key}", item, level + 1) for key, item in _members(value)]
 
 
@@ -62,9 +63,24 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value)) if len(value) <= _MOST_ITEMS else []
     if issubclass(kind, dict):
         return list(value.items()) if len(value) <= _MOST_ITEMS else []
+    if issubclass(kind, torch.nn.Module):  # `eval` does not reach a layer in a plain list.
+        attributes = (pair for layer in value.modules() for pair in vars(layer).items())
+        return [(name, item) for name, item in attributes if not name.startswith("_")]
+    if kind is FunctionType:
+        return list(_closure(value))
+    if kind is MethodType:
+        return [("__self__", value.__self__)]
+    if issubclass(kind, partial):
+        return [("func", value.func), ("args", value.args), ("keywords", value.keywords)]
     if issubclass(kind, type | ModuleType | Model) or kind.__module__.startswith(("loadbay.", "logging")):
         return []
     return list(vars(value).items()) if kind.__dictoffset__ else []
+
+
+def _closure(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
 
 
 def _layers_in_training_mode(name: str, module: torch.nn.Module) -> Iterator[str]:

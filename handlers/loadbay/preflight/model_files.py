@@ -18,7 +18,7 @@ _NOT_A_MODELS = re.compile(r"\..*|__pycache__|.*\.(log|lock|tmp|part)", re.IGNOR
 # `tokenizer: .` names the archive's own folder, in which only these are the tokenizer and its settings.
 _TOKENIZERS = re.compile(
     r"(tokenizer|special_tokens|added_tokens|vocab|merges|(additional_)?chat_template|config[._]|modules\.json).*"
-    r"|\w+_config\.json|\d+_\w+/.*"
+    r"|\w+_config\.json|\d+_\w+/.*|[^/]*\.(model|spm|tiktoken)|bpe\.codes"
 )
 
 
@@ -69,12 +69,18 @@ def all_files(spec: ModelSpec, most: int | None = None) -> list[Path]:
         if isinstance(name, str):
             paths += files_of(spec.folder / name, most)
     if spec.tokenizer:
-        given, *inside = files_of(spec.folder / spec.tokenizer, most)
-        paths += [
-            given,
-            *(path for path in inside if _TOKENIZERS.fullmatch(path.relative_to(given).as_posix())),
-        ]
+        paths += _tokenizer_files(spec.folder / spec.tokenizer, most)
+    if spec.task.endswith("classification") and not spec.labels:
+        paths.append(spec.folder / "index_to_name.json")
     return list(dict.fromkeys([*paths, *settings_files(spec), *source_files(spec)]))
+
+
+def _tokenizer_files(given: Path, most: int | None) -> list[Path]:
+    """A tokenizer's settings are read from beside its file too."""
+    is_folder = os.path.isdir(given)  # noqa: PTH112 (pathlib may raise)
+    folder = given if is_folder else given.parent
+    inside = islice(_walk(folder) if is_folder else sorted(folder.glob("*")), most)
+    return [given, *(path for path in inside if _TOKENIZERS.fullmatch(path.relative_to(folder).as_posix()))]
 
 
 def source_files(spec: ModelSpec) -> list[Path]:

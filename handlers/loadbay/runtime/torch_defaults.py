@@ -1,5 +1,6 @@
 """Keeps a user's code from changing torch's defaults, or seeding a shared generator, under other models."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,7 +33,12 @@ _SETTERS = [
     _Setter("torch", "set_default_dtype", lambda dtype: dtype == torch.get_default_dtype()),
     _Setter("torch", "set_default_device", lambda device: str(device) in ("cpu", "None")),
     _Setter("torch", "set_default_tensor_type", lambda kind: "torch.FloatTensor" in str(kind)),
-    _Setter("torch", "set_float32_matmul_precision", lambda name: name == "highest", "Remove that call."),
+    _Setter(
+        "torch",
+        "set_float32_matmul_precision",
+        lambda name: name == "highest",
+        "Give its entry `isolate: true`.",
+    ),
     # A seed in a request is there to fix the answer, and a neighbour's draws would change that.
     *(
         _Setter(module, name, hint="Draw from a generator of its own instead.", stages=("inference",))
@@ -98,7 +104,9 @@ def _guarded(setter: _Setter, function: Callable[..., Any]) -> Callable[..., Any
     def guarded(*args: Any, **kwargs: Any) -> Any:
         value = next(iter([*args, *kwargs.values()]), None)
         guard = getattr(_thread, "guard", None)
-        if guard and guard.stage in setter.stages and not setter.changes_nothing(value):
+        # torch's own code, such as its compiler, puts back what it changes.
+        is_torchs = sys._getframe(1).f_globals.get("__name__", "").startswith("torch._")
+        if guard and guard.stage in setter.stages and not is_torchs and not setter.changes_nothing(value):
             message = f"It called {setter.module}.{setter.name}, which all of the worker's models share."
             guard.failure = guard.failure or Failure(Kind.CONFIG_INVALID, message, hint=setter.hint)
             if guard.stops:

@@ -33,14 +33,20 @@ class DeepSpeed(Backend):
     memory_hint = "lower `max_length` and `cache_tokens`, or use a 16-bit `dtype`"
 
     def implied_task(self, path: Path) -> str | None:
-        if (
-            path / "modules.json"
-        ).exists():  # sentence-transformers has made an embedder or a reranker of it.
+        if (path / "modules.json").exists():  # sentence-transformers has made an embedder of it.
             return None
         return "text-generation" if is_causal_lm(path) else None
 
     def is_remote(self, spec: ModelSpec) -> bool:
         return hub_name(spec) is not None
+
+    def companions(self, spec: ModelSpec) -> list[Path]:
+        from loadbay.llm.checks.folder import local_base_files
+
+        try:
+            return local_base_files(spec)
+        except (LoadError, OSError, ValueError):  # The model's check reports it.
+            return []
 
     def will_load(self, spec: ModelSpec) -> bool:
         """The task can run nothing but this backend's engine, so a class has to load that too."""

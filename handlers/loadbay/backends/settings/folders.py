@@ -11,7 +11,10 @@ from loadbay.config import ModelSpec
 from loadbay.config.schema import TEXT_TASKS
 
 TASKS_WITH_SETTINGS = (*TEXT_TASKS, "image-classification")
-_SETTINGS_FILE = re.compile(r"(config|modules|config_sentence_transformers|(sentence_|\w*processor).*)\.json")
+_SETTINGS_FILE = re.compile(
+    r"(config|modules|config_sentence_transformers|tokenizer_config|(sentence_|\w*processor).*)\.json"
+    r"|chat_template\.\w+"
+)
 
 
 def named_folders(spec: ModelSpec) -> list[Path]:

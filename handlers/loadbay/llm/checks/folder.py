@@ -52,6 +52,18 @@ def find_folders(spec: ModelSpec, *, download: bool = False) -> Folders:
     )
 
 
+def local_base_files(spec: ModelSpec) -> list[Path]:
+    """For an adapter that lies apart from its base model: the base's files, unless that is on the hub."""
+    if spec.file and (spec.file / ADAPTER_CONFIG).exists() and not (spec.file / "config.json").exists():
+        base = read_json(spec.file / ADAPTER_CONFIG, Kind.ARTIFACT_CORRUPT).data.get(
+            "base_model_name_or_path"
+        )
+        for folder in (place / str(base) for place in (spec.folder, spec.file)):
+            if (folder / "config.json").exists():
+                return sorted(filter(Path.is_file, folder.iterdir()))
+    return []
+
+
 def find_folder(spec: ModelSpec, *, download: bool = False) -> Path:
     """Raises `LoadError`, which holds only a warning for a model that is yet to be downloaded."""
     if hub_name(spec):
