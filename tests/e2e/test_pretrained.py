@@ -156,9 +156,12 @@ def test_a_name_after_token_512_is_found(server):
 
 
 def test_speech_after_30_seconds_is_heard(server):
-    speech = soundfile.read(SPEECH)[0]
-    samples = np.concatenate([speech, np.zeros(30 * 16_000), speech])
-    assert server.post("speech", data=sound_file(samples)).json()["text"].count("today") >= 2
+    speech = soundfile.read(SPEECH, dtype="float32")[0]
+    samples = np.concatenate([speech, np.zeros(30 * 16_000, np.float32), speech])
+    answer = server.post("speech", data=sound_file(samples, codec="pcm_f32le")).json()
+    pipeline = transformers.pipeline("automatic-speech-recognition", OTHERS["speech"], device="cpu")
+    wanted = pipeline(samples, return_timestamps=True)
+    assert (answer, len(wanted["chunks"]) > 1) == ({"text": wanted["text"]}, True)
 
 
 def test_a_cross_encoder_finds_the_text_that_answers(server):

@@ -91,7 +91,10 @@ def test_thousands_of_tensors_are_refused_in_every_format():
     for request, words in [
         (Request(dict.fromkeys(names, 0)), "at most 4096 tensors"),
         (Request({"inputs": inputs}), "`inputs`: List should have at most 4096"),
-        (Request({"inputs": inputs[:1], "outputs": inputs}), "`outputs`: List should have at most 4096"),
+        (
+            Request({"inputs": inputs[:1], "outputs": [{"name": name} for name in names]}),
+            "`outputs`: List should have at most 4096",
+        ),
         (Request(save({name: torch.zeros(1) for name in names})), "over 1 MiB"),
     ]:
         with pytest.raises(BadRequest, match=words):

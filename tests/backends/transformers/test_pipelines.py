@@ -289,8 +289,8 @@ def test_a_generation_that_reaches_its_limit_says_so(client):
     assert reply.headers["X-Truncated"] == "true"
 
 
-@pytest.mark.parametrize("length", [62, 63, 96, 97, 300])
-def test_each_token_of_a_long_text_is_tagged_once_and_as_in_its_window(client, folder, length):
+@pytest.mark.parametrize(("length", "last_start"), [(62, 0), (63, 41), (96, 41), (97, 89), (300, 281)])
+def test_each_token_of_a_long_text_is_tagged_once_and_as_in_its_window(client, folder, length, last_start):
     letters = [chr(97 + at * at % 26) for at in range(length)]
     reply = client.post("token-classification", json=[" ".join(letters), "a"])
     tags = reply.json()[0]
@@ -298,7 +298,9 @@ def test_each_token_of_a_long_text_is_tagged_once_and_as_in_its_window(client, f
     assert [(one["word"], one["start"], one["index"]) for one in tags] == [
         (letter, 2 * at, at + 1) for at, letter in enumerate(letters)
     ]
-    first, last = reference(folder, "token-classification")([" ".join(letters[:62]), " ".join(letters[-62:])])
+    first, last = reference(folder, "token-classification")(
+        [" ".join(letters[:62]), " ".join(letters[last_start:])]
+    )
     assert_same([tags[0]["score"], tags[-1]["score"]], [first[0]["score"], last[-1]["score"]])
 
 

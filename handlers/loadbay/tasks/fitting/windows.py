@@ -40,6 +40,7 @@ def _windows(is_special: torch.Tensor, limit: int) -> Iterator[tuple[torch.Tenso
     size = limit - (len(every) - (last - first))
     margin = size // _MARGIN
     for start in range(first, last, size - 2 * margin):
-        begin = min(max(first, start - margin), last - size)
-        positions = torch.cat([every[:first], every[begin : begin + size], every[last:]])
+        # The last window is not filled from the left, since taggers are weakest at their last positions.
+        begin = max(first, start - margin)
+        positions = torch.cat([every[:first], every[begin : min(last, begin + size)], every[last:]])
         yield positions, start, min(last, start + size - 2 * margin)
