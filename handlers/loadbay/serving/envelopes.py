@@ -9,14 +9,13 @@ from abc import ABC, abstractmethod
 from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import orjson
 from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
-from loadbay.answer import TRUNCATED_HEADER, Answer
+from loadbay.answer import TRUNCATED_HEADER, Answer, marked_truncated
 from loadbay.config import ModelSpec
 from loadbay.model import BadRequest, Request
 from loadbay.serving.calls import Call
@@ -65,7 +64,7 @@ class Envelope(ABC):
         """What `close` gives, with the header that says so if any instance was cut."""
         closed = self.close(answers)
         if any(TRUNCATED_HEADER in one.headers for one in answers):
-            return replace(closed, headers={**closed.headers, TRUNCATED_HEADER: "true"})
+            return marked_truncated(closed)
         return closed
 
     def _form(self, fields: Mapping[str, bytes]) -> Request:

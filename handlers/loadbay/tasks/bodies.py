@@ -1,8 +1,6 @@
 """The rules for a request's body that all tasks share."""
 
-from dataclasses import replace
-
-from loadbay.answer import TRUNCATED_HEADER, Answer
+from loadbay.answer import Answer, marked_truncated
 from loadbay.model import BadRequest, Request
 
 _FORM = "application/x-www-form-urlencoded"
@@ -33,6 +31,4 @@ def check_share(request: Request, count: float, most: int, what: str) -> None:
 
 
 def noting_a_cut(answer: Answer, request: Request) -> Answer:
-    return (
-        replace(answer, headers={**answer.headers, TRUNCATED_HEADER: "true"}) if request.was_cut else answer
-    )
+    return marked_truncated(answer) if request.was_cut else answer
