@@ -37,6 +37,11 @@ def zoo(tmp_path_factory):
               narrow: {{<<: *plain, path: narrow, generation_config: {{num_beams: 1}}}}
               bounded: {{path: bounded, task: text-generation, dtype: float32}}
               short: {{path: bounded, task: text-generation, generation_config: {{max_length: 10}}}}
+              forced:
+                <<: *plain
+                path: bounded
+                max_new_tokens: 4
+                generation_config: {{forced_eos_token_id: 0}}
         """)
         yield archive.client(), archive.folder
 
@@ -64,6 +69,14 @@ def test_saved_lengths_and_end_tokens_are_those_of_transformers(zoo):
         reply = zoo[0].post(name, PROMPT)
         assert reply.text == tokenizer().decode(written[: len(written) - ends], skip_special_tokens=True)
         assert reply.headers.get("X-Truncated") == (None if ends else "true")
+
+
+def test_a_forced_end_token_takes_the_last_place_and_the_answer_counts_as_cut(zoo):
+    model = AutoModelForCausalLM.from_pretrained(zoo[1] / "bounded")
+    written = model.generate(torch.tensor([TOKENS]), max_new_tokens=4, forced_eos_token_id=0)[0].tolist()
+    [choice] = complete(zoo, "forced", temperature=0)["choices"]
+    assert written[-1] == 0
+    assert (choice["text"], choice["finish_reason"]) == (tokenizer().decode(written[-4:-1]), "length")
 
 
 def test_hugging_faces_client_gets_its_text(zoo, monkeypatch):

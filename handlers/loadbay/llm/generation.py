@@ -86,12 +86,16 @@ class Generation:
         return bool(self.finish_reason or self.error)
 
     def extend(self, logits: torch.Tensor) -> None:
-        self.tokens.append(token := self._sampler.choose(logits))
+        token = self._sampler.choose(logits)
+        ended = token in self._end_tokens or self._sampler.is_complete
+        forced = self.prompt.sampling.last_token
+        if forced is not None and not ended and len(self.tokens) + 1 == self.max_length:
+            token = forced
+        self.tokens.append(token)
         if token not in self._end_tokens:
             if (count := self.prompt.sampling.logprobs) is not None:
                 self.logprobs.append(Logprob.of(token, logits, count))
             self._detokenizer.add(token)
-        ended = token in self._end_tokens or self._sampler.is_complete
         if ended or self._detokenizer.stopped or len(self.tokens) == self.max_length:
             self._detokenizer.close()
             self._check_grammar(ended=ended)

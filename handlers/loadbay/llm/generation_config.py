@@ -19,7 +19,7 @@ _Count = Annotated[int, Field(ge=0)]
 
 # The keys that loadbay applies itself, each with the values that it may have.
 _TYPES: dict[str, Any] = {
-    **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens"], _Count),
+    **dict.fromkeys(["max_new_tokens", "max_length", "min_new_tokens", "forced_eos_token_id"], _Count),
     **dict.fromkeys(["top_p", "min_p"], Fraction),
     "do_sample": bool,
     "temperature": Annotated[float, Field(ge=0)],
@@ -32,6 +32,7 @@ _TYPES: dict[str, Any] = {
 _FIELDS = {
     **{key: key for key in ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"]},
     "min_new_tokens": "min_tokens",
+    "forced_eos_token_id": "last_token",
     "stop_strings": "stop",
 }
 # The keys that transformers' own classes apply, in its order.
@@ -47,7 +48,7 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["num_beams", "num_return_sequences", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["penalty_alpha", "encoder_no_repeat_ngram_size", "token_healing"], 0),
     **dict.fromkeys(["max_time", "dola_layers", "watermarking_config", "force_words_ids", "constraints"]),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["forced_bos_token_id", "exponential_decay_length_penalty"]),
     "assistant_ensemble_weight": None,
     "begin_suppress_tokens": [],
 }

@@ -29,6 +29,8 @@ class Sampling:
     processors: Sequence[LogitsProcessor] = ()
     grammar: Grammar | None = None
     min_tokens: int = 0
+    last_token: int | None = None
+    """What an answer ends with if it reaches its limit."""
     stop: Sequence[str] = ()
     include_stop_str_in_output: bool = False
     stop_token_ids: Collection[int] = ()

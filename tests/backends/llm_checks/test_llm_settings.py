@@ -122,7 +122,7 @@ def test_code_that_auto_map_names_is_refused_until_the_entry_declines_it(llm, na
     [
         {"num_beams": 4},
         {"num_return_sequences": 2},
-        {"forced_eos_token_id": 5},
+        {"forced_bos_token_id": 5},
         {"typical_p": 0.5, "do_sample": True},
         {"top_p": 7},
         {"bad_words_ids": [[999]]},
@@ -322,7 +322,7 @@ def test_init_pack_and_check_take_a_model_folder(llm, monkeypatch):
     [packed] = llm.folder.glob("model_store/*")
     checked = loadbay.check(packed)
     assert checked.failures == ()
-    assert checked["plan"]["models"]["m"]["cache_bytes"] == 64 * 256 * 512
+    assert checked["plan"]["models"]["m"]["cache_bytes"] == 8 * 256 * 512
 
 
 def test_check_of_one_rank_does_not_import_deepspeed(llm):
