@@ -1,10 +1,15 @@
 """The faults that a model's file can have, whatever reads it."""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from loadbay.artifacts.formats import COPY_AGAIN, FAILED_TRANSFERS, Format, identify
-from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+
+if TYPE_CHECKING:  # A handler's process imports this, and may have another pydantic.
+    from loadbay.config import ModelSpec
 
 _CORRUPT = {**FAILED_TRANSFERS, Format.TRUNCATED: COPY_AGAIN, Format.TRUNCATED_SAFETENSORS: COPY_AGAIN}
 _PAGE_SUFFIXES = {".html", ".htm", ".xml", ".json", ".txt"}

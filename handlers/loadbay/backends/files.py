@@ -1,12 +1,17 @@
 """The faults that several backends report of a model's file."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from loadbay.artifacts.file_faults import fault
-from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, listed
+
+if TYPE_CHECKING:  # A handler's process imports this, and may have another pydantic.
+    from loadbay.config import ModelSpec
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loadbay.artifacts.hub import hub_name, is_causal_lm
+from loadbay.artifacts.stamps import stamp
 from loadbay.backends.base import Backend, Estimate
 from loadbay.backends.devices import on_gpu, refuse_neuron_core
 from loadbay.failures import Failure, LoadError, diagnose, errors
@@ -33,7 +34,7 @@ class DeepSpeed(Backend):
     memory_hint = "lower `max_length` and `cache_tokens`, or use a 16-bit `dtype`"
 
     def implied_task(self, path: Path) -> str | None:
-        if (path / "modules.json").exists():  # sentence-transformers has made an embedder of it.
+        if stamp(path / "modules.json"):  # sentence-transformers has made an embedder of it.
             return None
         return "text-generation" if is_causal_lm(path) else None
 
