@@ -389,7 +389,7 @@ def test_a_kill_fails_only_the_requests_that_the_replica_held(front, replicas, o
 
     replicas.hold_loads.touch()
     joining = replicas.start(address)
-    eventually(lambda: '_ready HTTP/1.1" 503' in joining.log(), 120)
+    eventually(lambda: ':predict HTTP/1.1" 503' in joining.log(), 120)
     assert slot not in slots(front)
     with traffic(clients[0]) as [while_joining]:
         replicas.hold_loads.unlink()
