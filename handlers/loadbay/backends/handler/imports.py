@@ -74,9 +74,10 @@ class _ModuleTable:
     def _publish(self, name: str) -> None:
         """A module that the worker had under this name stays the worker's."""
         if not isinstance(earlier := sys.modules.get(name), _Proxy):
-            _worker.modules.pop(name, None)
             if earlier:
                 _worker.modules[name] = earlier
+            elif self is not _worker:
+                _worker.modules.pop(name, None)
             sys.modules[name] = _Proxy(name)
 
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import tokenizers
-
 from loadbay.artifacts.sidecar import read_sidecar
 from loadbay.artifacts.tokenizer import find_tokenizer
 from loadbay.backends.settings import Settings
@@ -44,6 +42,8 @@ class Tokenizer:
 
 def from_file(spec: ModelSpec, settings: Settings) -> Tokenizer:
     """From the tokenizer.json that the entry names."""
+    import tokenizers  # An archive without text models may lack it.
+
     files, where = find_tokenizer(spec), spec.where("tokenizer")
     content = read_sidecar(files.path, where)
     try:
