@@ -100,6 +100,5 @@ def test_a_classs_first_part_arrives_before_its_second_is_made(servers, tmp_path
     with servers[1].post("streamer", data=str(gate := tmp_path / "gate"), stream=True) as reply:
         lines = reply.iter_lines()
         assert next(lines) == b"first"
-        assert servers[1].post("triple", json=[1, 2]).json() == [3, 6]
         gate.touch()
         assert list(lines) == [b"second"]

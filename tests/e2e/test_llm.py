@@ -43,7 +43,7 @@ CONFIG = """
     parallelType: tp
     torchrun: {{nproc-per-node: 2, rdzv-endpoint: "127.0.0.1:0"}}
     continuousBatching: {continuous}
-    batchSize: 8
+    batchSize: 16
     maxBatchDelay: 20
     loadbay: {{grpc_streams: true}}
     models:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from loadbay.artifacts.stamps import stamp
 from loadbay.backends.base import Estimate
 from loadbay.backends.registry import backend_for
 from loadbay.config import Config, ModelSpec
@@ -48,6 +49,7 @@ log = logging.getLogger("loadbay")
 
 # A load for a request is reported only after this long, so that readiness does not flap with each cold one.
 _QUIET_SECONDS = 1
+_SLOW_TO_READ_BYTES = 1 << 30
 _WRITER_SECONDS = 5
 _FATAL_TO_A_WORKER = (Kind.CRASHED, Kind.TIMEOUT)
 
@@ -115,6 +117,7 @@ class Loader:
             for peer in peers.leases:
                 held.enter_context(peer)
             files = self._guard_files(spec, held, may_wait=waited < _WRITER_SECONDS)
+            self._refuse_if_it_never_fits(spec, peers)
             content = model_id(spec)
             mark = mark_name(spec, content)
             isolated = is_to_be_isolated(spec, self._journal.marks.harm(mark))
@@ -150,6 +153,18 @@ class Loader:
     def harm_warning(self, spec: ModelSpec, mark: str) -> Failure | None:
         marks = self._journal.marks
         return as_warning(spec, harm, marks.harm_file(mark)) if (harm := marks.harm(mark)) else None
+
+    def _refuse_if_it_never_fits(self, spec: ModelSpec, peers: Peers) -> None:
+        """Before a large file is read whole for its identity."""
+        file = stamp(spec.file) if spec.file else None
+        if not file or file.size < _SLOW_TO_READ_BYTES or self._store[spec.name].revision:
+            return
+        try:
+            claim = self.claim_for(spec, peers)
+        except (LoadError, OSError):
+            return  # The check says what is wrong with it.
+        if claim.device.type == "cpu":
+            self._admission.refuse_if_never_together(self._store, [claim], claim.peers)
 
     def _take_turn(self, spec: ModelSpec, mark: str, isolated: bool, during_load: ExitStack) -> Path:
         """One worker at a time loads a model, so that it is tuned or downloaded once, and kills only one."""
