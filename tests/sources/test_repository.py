@@ -199,7 +199,10 @@ def test_the_archives_own_config_is_followed_and_keys_that_need_a_new_worker_are
     assert factor(client, "") == 3
 
 
-def test_an_archive_and_its_repository_each_have_their_own_module_of_one_name(archive, repository):
+def test_an_archive_and_its_repository_each_have_their_own_module_of_one_name(
+    archive, repository, monkeypatch
+):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
     source = "class Times(Model):\n  def inference(self, inputs):\n    return [[[{}]] for _ in inputs]"
     archive.classes(source.format(2))
     repository.classes(source.format(3))

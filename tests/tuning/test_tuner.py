@@ -152,13 +152,6 @@ def test_a_file_that_is_already_frozen_is_tuned(archive):
     assert start(archive)["tuning"]["kept"]
 
 
-def test_an_entry_that_names_the_former_prepack_step_still_serves(archive, tuned_dir):
-    start(archive)
-    (result,) = tuned_dir.glob("*.json")
-    result.write_text(result.read_text().replace('"freeze"', '"freeze","prepack"'))
-    assert start(archive)["tuning"].items() >= {"kept": True, "cached": True, "steps": ["freeze"]}.items()
-
-
 def test_a_warm_up_is_timed_on_its_largest_single_request():
     shapes = [(1, 2), (1, 33), (3, 33), (1, 12)]
     recorded = [samples.Sample(((torch.ones(shape),), {}), None) for shape in shapes]

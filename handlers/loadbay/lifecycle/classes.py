@@ -5,19 +5,24 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 
 from loadbay.artifacts.stamps import stamp
+from loadbay.backends.handler.imports import forget_workers_module, workers_modules
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
 from loadbay.model import Model
+from loadbay.preflight.model_files import source_files
 
 
 def model_class(spec: ModelSpec) -> type[Model]:
     if spec.class_ is None:
         return Model
     module_name, _, class_name = spec.class_.partition(":")
+    _remove_stale_bytecode(spec)
     module = _imports.import_module(module_name, spec)
     found = getattr(module, class_name, None)
     if isinstance(found, type) and issubclass(found, Model):
@@ -67,23 +72,33 @@ class _ArchiveImports:
     def _use(self, folder: Path, archive: Path) -> None:
         ours = self._modules()
         if folder != self._folder or any(_changed(file, self._since) for file in ours.values()):
-            for name in ours:
-                sys.modules.pop(name, None)
+            for name in {*ours, *(name.partition(".")[0] for name in ours)}:
+                forget_workers_module(name)
             gone = {str(folder)} if archive == self._archive else {str(folder), *self._on_path}
             sys.path[:] = [str(folder), *(entry for entry in sys.path if entry not in gone)]
             self._archive, self._on_path = archive, self._on_path - gone | {str(folder)}
-            self._folder, self._since, self._not_ours = folder, time.time_ns(), set(sys.modules)
+            self._folder, self._since, self._not_ours = folder, time.time_ns(), set(workers_modules())
         importlib.invalidate_caches()
 
     def _modules(self) -> dict[str, str]:
         """The files of the modules that were imported from the folder."""
-        names = sys.modules.keys() - self._not_ours if self._folder else ()
-        files = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "" for name in names}
+        modules = workers_modules() if self._folder else {}
+        names = modules.keys() - self._not_ours
+        files = {name: getattr(modules[name], "__dict__", {}).get("__file__") or "" for name in names}
         return {
             name: file
             for name, file in files.items()
             if file.startswith(f"{self._folder}/{name.partition('.')[0]}") and not name.startswith("loadbay")
         }
+
+
+def _remove_stale_bytecode(spec: ModelSpec) -> None:
+    """Python misses an edit that keeps a file's size and the second of its modification time."""
+    for source in source_files(spec):
+        compiled = Path(cache_from_source(str(source)))
+        if (made := stamp(compiled)) and _changed(str(source), made.changed):
+            with suppress(OSError):
+                compiled.unlink()
 
 
 def _changed(file: str, since: int) -> bool:

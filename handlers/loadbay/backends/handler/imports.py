@@ -157,6 +157,18 @@ _worker = _ModuleTable(sys.path)
 """For code that is no handler's, the modules whose names a proxy has taken."""
 
 
+def workers_modules() -> dict[str, ModuleType]:
+    """`sys.modules`, as code that is no handler's sees it."""
+    modules = sys.modules.copy().items()
+    return {name: module for name, module in modules if type(module) is not _Proxy} | _worker.modules
+
+
+def forget_workers_module(name: str) -> None:
+    _worker.modules.pop(name, None)
+    if type(sys.modules.get(name)) is not _Proxy:
+        sys.modules.pop(name, None)
+
+
 def _target(proxy: _Proxy) -> ModuleType:
     name = ModuleType.__getattribute__(proxy, "__name__")
     table = _caller()

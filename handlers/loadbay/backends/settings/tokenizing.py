@@ -114,8 +114,10 @@ def _require_room(spec: ModelSpec, limit: int, special_tokens: int) -> None:
 
 
 def _lower_case_first(tokenizer: Any) -> None:
-    steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
-    tokenizer.normalizer = tokenizers.normalizers.Sequence([one for one in steps if one is not None])
+    from tokenizers import normalizers
+
+    steps = [normalizers.Lowercase(), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([one for one in steps if one is not None])
 
 
 def _sources(added: list[int], first_length: int) -> list[int | None]:
