@@ -11,7 +11,7 @@ setup(
     package_data={"loadbay": ["py.typed", "status/page/*.html", "status/page/*.css"]},
     entry_points={
         "console_scripts": ["loadbay = loadbay.cli:app"],
-        "torchrun.handlers": ["loadbay = loadbay.distributed.rendezvous:backend"],
+        "torchrun.handlers": ["loadbay = loadbay.frontends.torchserve.rendezvous:backend"],
     },
     install_requires=[
         "jinja2>=3.1",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from loadbay.backends.registry import named
+from loadbay.models.backends.registry import named
 from loadbay.config import CONFIG_NAME, read_config
 
 

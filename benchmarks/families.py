@@ -16,12 +16,12 @@ import transformers
 import yaml
 
 from benchmarks.tiny_families import causal_families, save_tiny
-from loadbay.backends.deepspeed.loading import load
-from loadbay.backends.deepspeed.model_check import check_model
+from loadbay.models.backends.deepspeed.loading import load
+from loadbay.models.backends.deepspeed.model_check import check_model
 from loadbay.config import CONFIG_NAME, read_config
 from loadbay.failures import errors, summary
-from loadbay.llm.engine import Engine
-from loadbay.serving.other_ranks import start_ranks
+from loadbay.models.llm.engine import Engine
+from loadbay.engine.follower import start_ranks
 
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 TABLE_HEADING = "## The table\n"

@@ -21,8 +21,8 @@ import psutil
 import requests
 import torch
 
-from tests.archives import eventually
-from tests.torchserve import RunningServer, serve
+from tests.support.archives import eventually
+from tests.support.torchserve import RunningServer, serve
 
 MIB = 1 << 20
 LAYERS = 4

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.torchserve import serve
+from tests.support.torchserve import serve
 
 MIB = 1 << 20
 LAYERS, WIDTH = 8, 4096

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 from huggingface_hub import snapshot_download
 
-from loadbay.serving.other_ranks import start_ranks
-from tests.engines import engine_for
-from tests.llms import tiny
+from loadbay.engine.follower import start_ranks
+from tests.support.engines import engine_for
+from tests.support.llms import tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MIB = 1 << 20

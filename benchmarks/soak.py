@@ -26,7 +26,7 @@ import requests
 
 from benchmarks.environments import ROOT
 from benchmarks.many_models import MIB, model_bytes, write_models
-from tests.torchserve import QUICK_START, RunningServer, serve
+from tests.support.torchserve import QUICK_START, RunningServer, serve
 
 MODELS, ROOM, WIDTH, CLIENTS = 24, 8, 128, 4
 FACTORS = {f"m{n}": n for n in range(1, MODELS + 1)} | {"chain": 2 * 3}

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import requests
 
-from tests.archives import Archive
-from tests.faults import FAULTS, IMPORTS, cramped_host
-from tests.torchserve import serve
+from tests.support.archives import Archive
+from tests.support.faults import FAULTS, IMPORTS, cramped_host
+from tests.support.torchserve import serve
 
 HANDLER = """
 from ts.torch_handler.base_handler import BaseHandler

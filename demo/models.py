@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from loadbay.artifacts.hub import hub_name
-from loadbay.backends.transformers.folder import download
+from loadbay.files.huggingface.hub import hub_name
+from loadbay.models.backends.transformers.folder import download
 from loadbay.config import CONFIG_NAME, read_config
 
 ROOT = Path(__file__).parents[1]

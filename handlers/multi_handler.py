@@ -60,7 +60,7 @@ except Exception as error:
             return [_refusal(context, index, len(data)) for index in range(len(data))]
 
     def _refusal(context: Any, index: int, batch_size: int) -> str:
-        """In the form that each kind of call needs, as in `loadbay.serving.grpc_calls`."""
+        """In the form that each kind of call needs, as in `loadbay.frontends.torchserve.grpc_calls`."""
         sent = context.get_all_request_header(index)
         context.set_response_content_type(index, "application/json")
         if sent.get("url_path") == "_status" or sent.get("describe") == "True":

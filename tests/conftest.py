@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from loadbay.processes.launcher import launcher
-from tests.archives import Archive
+from loadbay.host.processes.launcher import launcher
+from tests.support.archives import Archive
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 

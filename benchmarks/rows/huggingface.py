@@ -10,7 +10,7 @@ from benchmarks.plan import Plan
 from benchmarks.results import Result
 from benchmarks.workloads import TEXTS
 from tests import hf_models
-from tests.torchserve import serve
+from tests.support.torchserve import serve
 
 MIB = 1 << 20
 MODEL = "dslim/bert-base-NER"

@@ -9,9 +9,9 @@ import psutil
 
 from benchmarks.plan import Plan
 from benchmarks.results import Result
-from tests.archives import Archive
-from tests.repositories import Repository, wait_for_factor
-from tests.torchserve import serve
+from tests.support.archives import Archive
+from tests.support.repositories import Repository, wait_for_factor
+from tests.support.torchserve import serve
 
 MODELS, IDLE_SECONDS = 1000, 10
 

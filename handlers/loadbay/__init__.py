@@ -8,12 +8,12 @@ from loadbay.model import BadRequest, Model, Request, Response
 
 if TYPE_CHECKING:
     from loadbay.handler import MultiModelHandler
-    from loadbay.preflight.offline import check
+    from loadbay.checks.offline import check
 
 __all__ = ["BadRequest", "Failure", "Model", "MultiModelHandler", "Request", "Response", "check"]
 
 # TorchServe's BaseHandler imports torch, which the commands must start without.
-_ON_FIRST_USE = {"MultiModelHandler": "loadbay.handler", "check": "loadbay.preflight.offline"}
+_ON_FIRST_USE = {"MultiModelHandler": "loadbay.handler", "check": "loadbay.checks.offline"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,27 +10,27 @@ from typing import Any
 
 from ts.context import Context
 
-from loadbay.backends.handler.server import ServerSettings
+from loadbay.models.backends.handler.server import ServerSettings
 from loadbay.config import Config, read_config
-from loadbay.distributed.rank_group import RankGroup
+from loadbay.models.ranks.rank_group import RankGroup
 from loadbay.host.state_dir import default_state_dir
-from loadbay.preflight import inspect
-from loadbay.processes.launcher import Launch, launcher
-from loadbay.runtime.placement import assigned_device
-from loadbay.runtime.precision import matmul_precision_kept
-from loadbay.runtime.threads import take_cpus
-from loadbay.serving.envelopes import take_over_envelope
-from loadbay.serving.frontend import find_frontend, is_fresh_worker
-from loadbay.serving.log_filter import quieten_worker
-from loadbay.serving.other_ranks import start_following
-from loadbay.serving.prometheus import send_sample
-from loadbay.serving.server_settings import derive_timeouts
-from loadbay.serving.torchserve_adapter import TorchServeAdapter
-from loadbay.serving.wire import take_over_socket
-from loadbay.serving.worker import Worker, WorkerContext
-from loadbay.status.reporter import Reporter
-from loadbay.telemetry.tags import tag_lines
-from loadbay.telemetry.trace import Trace
+from loadbay.checks import inspect
+from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.engine.runtime.placement import assigned_device
+from loadbay.frontends.torchserve.tf32 import matmul_precision_kept
+from loadbay.engine.runtime.threads import take_cpus
+from loadbay.api.envelopes import take_over_envelope
+from loadbay.frontends.torchserve.jvm import find_frontend, is_fresh_worker
+from loadbay.frontends.torchserve.log_filter import quieten_worker
+from loadbay.engine.follower import start_following
+from loadbay.frontends.torchserve.prometheus import send_sample
+from loadbay.frontends.torchserve.server_settings import derive_timeouts
+from loadbay.frontends.torchserve.adapter import TorchServeAdapter
+from loadbay.frontends.torchserve.wire import take_over_socket
+from loadbay.engine.engine import Worker, WorkerContext
+from loadbay.frontends.torchserve.reporter import Reporter
+from loadbay.host.telemetry.tags import tag_lines
+from loadbay.host.telemetry.trace import Trace
 
 # BaseHandler imports ONNX Runtime wherever it is installed, and its official builds report to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -12,7 +12,7 @@ from typing import Any
 
 from loadbay.handler import MultiModelHandler
 from loadbay.model import Headers
-from loadbay.serving.in_process import Message, make_context, send
+from loadbay.frontends.torchserve.in_process import Message, make_context, send
 
 __all__ = ["Client", "Reply"]
 

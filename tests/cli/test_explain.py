@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 from loadbay.cli import app
 from loadbay.cli.server import torchserve
 from loadbay.failures import Failure, Kind
-from loadbay.failures.logs.lines import BLOCK
-from tests.torchserve import QUICK_START
+from loadbay.checks.explain.lines import BLOCK
+from tests.support.torchserve import QUICK_START
 
 HANDLER = """
 import os

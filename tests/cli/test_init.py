@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from loadbay.cli import app
 from loadbay.cli.init import _scalar
-from loadbay.preflight import inspect
+from loadbay.checks import inspect
 
 CONFIG = Path("model-config.yaml")
 

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from loadbay.config import read_config
-from loadbay.config.json_schema import json_schema
+from loadbay.cli.json_schema import json_schema
 
 MODELS = "models:\n  a: {path: a.pt}\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

@@ -12,7 +12,7 @@ OPENING = """
 from pathlib import Path
 import torch
 from loadbay.testing import Client
-from tests.archives import Archive, entry_of, eventually
+from tests.support.archives import Archive, entry_of, eventually
 archive = Archive(Path({folder!r}))
 client = Client(archive.folder)
 """

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.archives import failure_of
+from tests.support.archives import failure_of
 
 pytestmark = pytest.mark.whole_gpu
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from loadbay.backends.deepspeed.communication import join_group
-from loadbay.distributed.all_reduce import Reduction, all_reduce, replaying
-from loadbay.distributed.process_group import open_store
-from loadbay.distributed.rank_calls import RankState
-from loadbay.distributed.rank_group import RankGroup
-from tests.engines import assert_equals_transformers, engine_for
-from tests.llms import tiny
+from loadbay.models.backends.deepspeed.communication import join_group
+from loadbay.models.ranks.all_reduce import Reduction, all_reduce, replaying
+from loadbay.models.ranks.process_group import open_store
+from loadbay.models.ranks.rank_calls import RankState
+from loadbay.models.ranks.rank_group import RankGroup
+from tests.support.engines import assert_equals_transformers, engine_for
+from tests.support.llms import tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "opt", "gpt_neox", "gpt2"])

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import loadbay
-from tests.archives import WARMUP, failure_of
-from tests.llms import tiny
+from tests.support.archives import WARMUP, failure_of
+from tests.support.llms import tiny
 
 WHERE = """
     class Where(Model):

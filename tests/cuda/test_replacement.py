@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.archives import entry_of, eventually
+from tests.support.archives import entry_of, eventually
 
 WIDTH = 4096
 SIZE = 4 * WIDTH**2

@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from tests.archives import entry_of, eventually
-from tests.llms import tiny
+from tests.support.archives import entry_of, eventually
+from tests.support.llms import tiny
 
 GIB = 1 << 30
 CLASSES = """

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.archives import entry_of, eventually
+from tests.support.archives import entry_of, eventually
 
 IDS = "{shape: [1], dtype: int64}"
 CLASSES = """

@@ -16,7 +16,7 @@ import psutil
 from packaging.utils import canonicalize_name
 
 from loadbay.cli.ports import Ports
-from tests.archives import eventually
+from tests.support.archives import eventually
 from tests.deploy.dockerfile import PINS, ROOT, last, stages, variables
 
 SYSTEM_PATH = "/usr/bin:/bin"

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import requests
 
 from loadbay.cli.ports import LOOPBACK, Ports
-from tests.archives import eventually
+from tests.support.archives import eventually
 from tests.deploy.dockerfile import ROOT
 
 CONFIG = ROOT / "deploy/proxy/haproxy.cfg"

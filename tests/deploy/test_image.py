@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 from demo import models
 from loadbay.cli.archiver import pack
-from tests.archives import eventually
+from tests.support.archives import eventually
 from tests.deploy.dockerfile import PINS, ROOT, last
 from tests.deploy.image import CUDA, NETWORK, SYSTEM_PATH, Image, hand_over, link
 

@@ -20,10 +20,10 @@ import yaml
 from loadbay.cli.archiver import pack
 from loadbay.cli.ports import Ports
 from tests import llms
-from tests.archives import Archive, eventually, scaler
+from tests.support.archives import Archive, eventually, scaler
 from tests.deploy.proxy import CONFIG, DNSMASQ, HAPROXY, KEY, proxy
-from tests.torchserve import serve_archive
-from tests.traffic import traffic
+from tests.support.torchserve import serve_archive
+from tests.support.traffic import traffic
 
 pytestmark = pytest.mark.skipif(not (HAPROXY and DNSMASQ), reason=".ci/run installs HAProxy and dnsmasq.")
 

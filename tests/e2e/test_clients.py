@@ -16,11 +16,11 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from typer.testing import CliRunner
 
 from loadbay.cli import app
-from tests.archives import Archive
-from tests.grpc_client import predictions
-from tests.llms import tiny
-from tests.reference import greedy
-from tests.torchserve import serve
+from tests.support.archives import Archive
+from tests.support.grpc_client import predictions
+from tests.support.llms import tiny
+from tests.support.reference import greedy
+from tests.support.torchserve import serve
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

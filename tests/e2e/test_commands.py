@@ -14,9 +14,9 @@ import torch
 
 from loadbay.cli.ports import Ports
 from loadbay.cli.programs import environment
-from loadbay.cli.remote import fetch_reports
-from tests.handlers import function, mar
-from tests.torchserve import serve
+from loadbay.cli.reports import fetch_reports
+from tests.support.handlers import function, mar
+from tests.support.torchserve import serve
 
 
 def user_env(folder):

@@ -2,8 +2,8 @@
 
 import shutil
 
-from tests.archives import eventually
-from tests.torchserve import serve
+from tests.support.archives import eventually
+from tests.support.torchserve import serve
 
 ONE = [[1, 1]]
 

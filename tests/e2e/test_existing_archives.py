@@ -5,10 +5,10 @@ import subprocess
 import pytest
 import requests
 
-from tests.archives import Archive, eventually, scaler
-from tests.grpc_client import predictions
-from tests.handlers import SUBCLASS, mar, reporter
-from tests.torchserve import serve, serve_archive
+from tests.support.archives import Archive, eventually, scaler
+from tests.support.grpc_client import predictions
+from tests.support.handlers import SUBCLASS, mar, reporter
+from tests.support.torchserve import serve, serve_archive
 
 METRICS = {"metrics_mode": "prometheus", "model_metrics_auto_detect": "true"}
 STREAMER = """

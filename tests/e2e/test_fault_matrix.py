@@ -9,9 +9,9 @@ import torch
 import yaml
 
 from loadbay.failures import Kind
-from tests.archives import Archive, eventually, failure_of
-from tests.faults import FAULTS, IMPORTS, cramped_host
-from tests.torchserve import serve
+from tests.support.archives import Archive, eventually, failure_of
+from tests.support.faults import FAULTS, IMPORTS, cramped_host
+from tests.support.torchserve import serve
 
 
 @pytest.fixture(scope="module")

@@ -20,10 +20,10 @@ from loadbay.cli import app
 from loadbay.cli.archiver import pack
 from loadbay.config import read_config
 from loadbay.host.properties import parse_properties
-from loadbay.serving.server_settings import derive_timeouts
-from tests.archives import Archive, entry_of, eventually
-from tests.grpc_client import GrpcClient, floats, infer, read_bytes, texts, tritons_stub
-from tests.torchserve import serve
+from loadbay.frontends.torchserve.server_settings import derive_timeouts
+from tests.support.archives import Archive, entry_of, eventually
+from tests.support.grpc_client import GrpcClient, floats, infer, read_bytes, texts, tritons_stub
+from tests.support.torchserve import serve
 
 LIMIT = 50_000
 CLASSES = """

@@ -11,9 +11,9 @@ import requests
 import torch
 from PIL import Image
 
-from tests.archives import Archive, eventually
-from tests.clashing_handlers import COMPARED, SIDES, write_archives
-from tests.torchserve import TIMEOUT, serve, serve_archive
+from tests.support.archives import Archive, eventually
+from tests.support.clashing_handlers import COMPARED, SIDES, write_archives
+from tests.support.torchserve import TIMEOUT, serve, serve_archive
 
 PROPERTIES = {
     "metrics_mode": "prometheus",

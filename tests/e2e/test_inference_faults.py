@@ -13,10 +13,10 @@ import pytest
 import requests
 import yaml
 
-from tests.archives import Archive, entry_of, eventually
-from tests.faults import memory_limit
-from tests.torchserve import serve
-from tests.traffic import traffic
+from tests.support.archives import Archive, entry_of, eventually
+from tests.support.faults import memory_limit
+from tests.support.torchserve import serve
+from tests.support.traffic import traffic
 
 
 @dataclass(frozen=True)

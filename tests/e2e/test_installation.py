@@ -13,8 +13,8 @@ import pytest
 from typer.testing import CliRunner
 
 from loadbay.cli import app
-from tests.archives import Archive, failure_of
-from tests.torchserve import serve_archive
+from tests.support.archives import Archive, failure_of
+from tests.support.torchserve import serve_archive
 
 ROOT = Path(__file__).parents[2]
 OURS = ("loadbay", "__editable__")

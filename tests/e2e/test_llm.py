@@ -13,11 +13,11 @@ import requests
 from pydantic import BaseModel, Field
 
 from tests import hf_models
-from tests.archives import Archive, eventually
-from tests.grpc_client import GrpcClient
-from tests.llms import tiny, tool_caller
-from tests.reference import greedy
-from tests.torchserve import serve
+from tests.support.archives import Archive, eventually
+from tests.support.grpc_client import GrpcClient
+from tests.support.llms import tiny, tool_caller
+from tests.support.reference import greedy
+from tests.support.torchserve import serve
 
 PROMPTS = [
     "The capital of France is",
@@ -85,7 +85,7 @@ def served(home, continuous, **others):
     archive.classes("""
         class Held(Model):
             def inference(self, inputs):
-                from loadbay.llm.scheduler import scheduler_for
+                from loadbay.models.llm.scheduler import scheduler_for
 
                 engine = self.uses["opt"].module
                 kept = scheduler_for("opt", engine).kept_tokens

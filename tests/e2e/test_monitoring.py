@@ -8,9 +8,9 @@ import psutil
 import pytest
 from selenium.webdriver.common.by import By
 
-from tests.archives import Archive, eventually
-from tests.prometheus import PROMETHEUS, scrape, value
-from tests.torchserve import serve
+from tests.support.archives import Archive, eventually
+from tests.support.prometheus import PROMETHEUS, scrape, value
+from tests.support.torchserve import serve
 
 ROOT = Path(__file__).parents[2]
 MARKUP = "</p><script>document.title='ran'</script><img src=x> `<i>code</i>` &amp; {{ 6 * 7 }}"

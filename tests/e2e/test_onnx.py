@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from tests.archives import Archive, entry_of, eventually
-from tests.onnx_graphs import graph, linear, run, save
-from tests.torchserve import serve
+from tests.support.archives import Archive, entry_of, eventually
+from tests.support.onnx_graphs import graph, linear, run, save
+from tests.support.torchserve import serve
 
 TEXTS = ["Call me Ishmael.", "It was the best of times, it was the worst of times.", "Bah! Humbug!"]
 

@@ -12,9 +12,9 @@ import yaml
 from PIL import Image, ImageOps
 
 from demo import models, photographs
-from tests.hf_models import SPEECH, assert_same
-from tests.sounds import sound_file
-from tests.torchserve import serve
+from tests.support.hf_models import SPEECH, assert_same
+from tests.support.sounds import sound_file
+from tests.support.torchserve import serve
 
 TOLERANCE = 1e-4
 # Beside the demo's own, with their tasks left to be inferred

@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from tests.archives import WARMUP, Archive
-from tests.llms import tiny
-from tests.torchserve import serve
+from tests.support.archives import WARMUP, Archive
+from tests.support.llms import tiny
+from tests.support.torchserve import serve
 
 SITECUSTOMIZE = """
 import logging, os, sys
@@ -26,7 +26,7 @@ if os.environ.get("LOCAL_RANK"):
     spoken = []
 
     def speak(module, inputs):
-        from loadbay.crash.native_output import capture
+        from loadbay.engine.crash.native_output import capture
 
         # Rank 0's check runs a twin of the model before any load begins.
         if type(module).__name__ == "LlamaMLP" and capture._loads and not spoken:

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import requests
 
-from tests.archives import Archive, entry_of, eventually
-from tests.grpc_client import predictions
-from tests.torchserve import serve
+from tests.support.archives import Archive, entry_of, eventually
+from tests.support.grpc_client import predictions
+from tests.support.torchserve import serve
 
 ONE = [[1, 1]]
 CLASSES = """

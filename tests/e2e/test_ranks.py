@@ -9,11 +9,11 @@ import psutil
 import pytest
 import requests
 
-from tests.archives import Archive, eventually, failure_of
-from tests.engines import generated_text
-from tests.llms import tiny
-from tests.prometheus import PROMETHEUS, value
-from tests.torchserve import serve
+from tests.support.archives import Archive, eventually, failure_of
+from tests.support.engines import generated_text
+from tests.support.llms import tiny
+from tests.support.prometheus import PROMETHEUS, value
+from tests.support.torchserve import serve
 
 SITECUSTOMIZE = """
 import os, signal, time

@@ -9,12 +9,12 @@ from functools import partial
 import pytest
 import yaml
 
-from tests.archives import Archive, entry_of, eventually
-from tests.prometheus import PROMETHEUS, value
-from tests.repositories import ONES, Repository, factor, messages, wait_for_factor
-from tests.s3 import SECRET, s3_server
-from tests.torchserve import serve
-from tests.traffic import traffic
+from tests.support.archives import Archive, entry_of, eventually
+from tests.support.prometheus import PROMETHEUS, value
+from tests.support.repositories import ONES, Repository, factor, messages, wait_for_factor
+from tests.support.s3 import SECRET, s3_server
+from tests.support.torchserve import serve
+from tests.support.traffic import traffic
 
 WIDE = 1024
 

@@ -8,9 +8,9 @@ import pytest
 import requests
 
 from loadbay.cli.archiver import pack
-from tests.archives import Archive, entry_of, eventually, zeroed
-from tests.torchserve import serve
-from tests.traffic import traffic
+from tests.support.archives import Archive, entry_of, eventually, zeroed
+from tests.support.torchserve import serve
+from tests.support.traffic import traffic
 
 WIDTH = 512
 ONES = [[1] * WIDTH]

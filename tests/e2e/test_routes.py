@@ -13,9 +13,9 @@ import pytest
 import requests
 import torch
 
-from tests.archives import WARMUP, Archive, failure_of
-from tests.grpc_client import predictions
-from tests.torchserve import serve
+from tests.support.archives import WARMUP, Archive, failure_of
+from tests.support.grpc_client import predictions
+from tests.support.torchserve import serve
 
 ONE = [[1, 1]]
 LIMIT = 100_000

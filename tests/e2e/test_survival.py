@@ -13,8 +13,8 @@ import pytest
 import requests
 
 from loadbay.cli.archiver import pack
-from tests.archives import eventually, failure_of
-from tests.torchserve import serve
+from tests.support.archives import eventually, failure_of
+from tests.support.torchserve import serve
 
 ONE = [[1, 1]]
 CLASSES = """

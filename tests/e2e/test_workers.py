@@ -5,9 +5,9 @@ import json
 import grpc
 import pytest
 
-from tests.archives import failure_of
-from tests.grpc_client import GrpcClient, floats, infer, read_bytes
-from tests.torchserve import serve
+from tests.support.archives import failure_of
+from tests.support.grpc_client import GrpcClient, floats, infer, read_bytes
+from tests.support.torchserve import serve
 
 
 def test_report_covers_every_worker_and_gives_the_worst_state(archive, tmp_path):

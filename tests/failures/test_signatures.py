@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadbay.failures import Kind, diagnose, recognise
-from loadbay.failures.logs import explain_log
+from loadbay.checks.explain import explain_log
 from loadbay.failures.signatures import SIGNATURES
 
 HERE = Path(__file__).parent

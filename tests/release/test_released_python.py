@@ -10,7 +10,7 @@ import loadbay
 import loadbay.testing
 from loadbay import BadRequest, Failure, Model, MultiModelHandler, Request
 from loadbay.testing import Client, Reply
-from tests.archives import WARMUP
+from tests.support.archives import WARMUP
 from tests.release import fields
 from tests.release.command import loadbay_command
 

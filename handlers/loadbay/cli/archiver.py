@@ -11,7 +11,7 @@ from loadbay.cli.requirements import REQUIREMENTS
 from loadbay.cli.staging import link_files, source_files
 from loadbay.cli.vendor import vendor
 from loadbay.config import CONFIG_NAME
-from loadbay.sources.followed_config import SOURCE_FILE
+from loadbay.checks.followed_config import SOURCE_FILE
 
 ArchiveFormat = Literal["default", "zip-store", "tgz", "no-archive"]
 

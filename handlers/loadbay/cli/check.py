@@ -9,9 +9,9 @@ import typer
 
 from loadbay.cli.display import exit_on_error, out, show_failures
 from loadbay.cli.plan_table import show_plan
-from loadbay.config.json_schema import json_schema
+from loadbay.cli.json_schema import json_schema
 from loadbay.failures import errors
-from loadbay.preflight.offline import examine
+from loadbay.checks.offline import examine
 
 
 def _print_schema(wanted: bool) -> None:

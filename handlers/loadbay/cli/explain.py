@@ -13,7 +13,7 @@ import typer
 from loadbay.cli.display import exit_on_error, out, show_failures
 from loadbay.cli.programs import ToolError
 from loadbay.failures import Failure
-from loadbay.failures.logs import explain_log
+from loadbay.checks.explain import explain_log
 
 _UNREADABLE = {
     rb"(\xff\xfe|\xfe\xff)?\0?([\t-~]\0){8}": "The log is UTF-16, as PowerShell's `>` writes it. "

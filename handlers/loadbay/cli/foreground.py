@@ -12,9 +12,9 @@ from rich.text import Text
 
 from loadbay.cli.display import err, out, state
 from loadbay.cli.programs import NoAnswer, ToolError
-from loadbay.cli.remote import fetch_report
+from loadbay.cli.reports import fetch_report
 from loadbay.cli.server import Server
-from loadbay.failures.logs import explain_log
+from loadbay.checks.explain import explain_log
 from loadbay.failures.wording import printable
 
 _POLL_SECONDS = 0.2

@@ -7,13 +7,13 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 
 from loadbay.config import ModelSpec, Settings
-from loadbay.crash.crash_report import child_death
+from loadbay.engine.crash.crash_report import child_death
 from loadbay.failures import Failure, Kind, LoadError, Stage, errors
-from loadbay.lifecycle.load_checks import damaged_files, upstream_failure
-from loadbay.preflight import Findings, check_model
-from loadbay.processes.launcher import Launch, launcher
-from loadbay.processes.process import Process
-from loadbay.sources.downloads import Downloads, with_urls
+from loadbay.engine.lifecycle.load_checks import damaged_files, upstream_failure
+from loadbay.checks import Findings, check_model
+from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.host.processes.process import Process
+from loadbay.models.downloads import Downloads, with_urls
 
 _STARTUP_SECONDS = 300
 _TRIAL = "loadbay.cli.trial_load"

@@ -19,11 +19,11 @@ from loadbay.cli.requirements import requirements
 from loadbay.cli.staging import LEFT_OUT, link_files
 from loadbay.config import CONFIG_NAME, read_config
 from loadbay.failures import Failure, Kind, errors, listed, printable
-from loadbay.lifecycle.load_checks import damaged_files
-from loadbay.preflight import inspect
-from loadbay.preflight.layout import named_files
-from loadbay.preflight.offline import examine_staged
-from loadbay.sources.followed_config import REPOSITORY_CONFIG
+from loadbay.engine.lifecycle.load_checks import damaged_files
+from loadbay.checks import inspect
+from loadbay.checks.layout import named_files
+from loadbay.checks.offline import examine_staged
+from loadbay.checks.followed_config import REPOSITORY_CONFIG
 
 
 class FormatChoice(str, Enum):

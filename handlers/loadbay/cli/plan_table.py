@@ -5,7 +5,7 @@ from rich.text import Text
 
 from loadbay.cli.display import out
 from loadbay.failures import human_bytes, printable
-from loadbay.preflight.plan import FORK_SERVER_BYTES, FRONTEND_BYTES, WORKER_BYTES, Plan, Row
+from loadbay.checks.plan import FORK_SERVER_BYTES, FRONTEND_BYTES, WORKER_BYTES, Plan, Row
 
 
 def show_plan(plan: Plan) -> None:

@@ -8,13 +8,13 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from loadbay.backends.registry import backend_for
+from loadbay.models.backends.registry import backend_for
 from loadbay.cli.programs import ToolError
 from loadbay.config import Config
 from loadbay.config.urls import is_url
 from loadbay.failures import Failure, Kind, listed
 from loadbay.host.versions import installed, minor_release
-from loadbay.preflight.usage import used_by
+from loadbay.checks.usage import used_by
 
 REQUIREMENTS = "requirements.txt"
 

@@ -16,8 +16,8 @@ from loadbay.cli.programs import ToolError
 from loadbay.cli.server import torchserve
 from loadbay.failures.failure import errors
 from loadbay.failures.wording import printable
-from loadbay.preflight import Findings, inspect
-from loadbay.preflight.frontend_gpus import check_frontend_gpus, system_metrics_would_fail
+from loadbay.checks import Findings, inspect
+from loadbay.frontends.torchserve.gpu_checks import check_frontend_gpus, system_metrics_would_fail
 
 # The same settings as configs/config.properties, which explains them.
 PROPERTIES = {

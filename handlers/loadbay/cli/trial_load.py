@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from loadbay.backends.registry import backend_for
+from loadbay.models.backends.registry import backend_for
 from loadbay.config import ModelSpec, Settings
 from loadbay.failures import Failure, Kind, LoadError, diagnose
-from loadbay.lifecycle.harm import is_to_be_isolated
-from loadbay.lifecycle.load_sequence import load_model
-from loadbay.lifecycle.loader import LoadRequest
-from loadbay.lifecycle.replicas import Instance, Replicas
-from loadbay.processes.child import ask_parent
-from loadbay.processes.launcher import Launch, launcher
-from loadbay.runtime.allocator import apply_allocator
-from loadbay.runtime.placement import assigned_device, first_gpu_id, place
-from loadbay.scheduling.isolated import Isolation
-from loadbay.serving.other_ranks import start_ranks
+from loadbay.engine.lifecycle.harm import is_to_be_isolated
+from loadbay.engine.lifecycle.load_sequence import load_model
+from loadbay.engine.lifecycle.loader import LoadRequest
+from loadbay.engine.lifecycle.replicas import Instance, Replicas
+from loadbay.host.processes.child import ask_parent
+from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.engine.runtime.allocator import apply_allocator
+from loadbay.engine.runtime.placement import assigned_device, first_gpu_id, place
+from loadbay.engine.isolation.isolated import Isolation
+from loadbay.engine.follower import start_ranks
 
 _isolation: Isolation
 _loaded: dict[str, Instance] = {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loadbay.backends.registry import implied_task
+from loadbay.models.backends.registry import implied_task
 from loadbay.config.document import Document
 from loadbay.config.urls import is_url
 

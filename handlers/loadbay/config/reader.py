@@ -8,7 +8,7 @@ from typing import Any
 from loadbay.config.allocator import check_allocator
 from loadbay.config.document import Document
 from loadbay.config.example import is_example, read_example
-from loadbay.config.frontend import check_frontend
+from loadbay.frontends.torchserve.key_checks import check_frontend
 from loadbay.config.implied import with_implied_task
 from loadbay.config.parsing import read_document
 from loadbay.config.rules import contradictions, cycles

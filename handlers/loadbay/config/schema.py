@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-from loadbay.backends.registry import names as backend_names
+from loadbay.models.backends.registry import names as backend_names
 from loadbay.config.document import Document
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, TASKS_THAT_CUT_TEXT
 from loadbay.config.urls import is_url, url_under

@@ -1,0 +1,277 @@
+"""The envelopes of `service_envelope`, and of the Open Inference Protocol over gRPC.
+
+TorchServe's own wrap the whole handler: they fail a batch for one bad request, and a route that has no body.
+These open each request alone, and leave one that has no envelope as it is.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import orjson
+from ts.service import Service
+from ts.torch_handler.request_envelope.base import BaseEnvelope
+
+from loadbay.answer import TRUNCATED_HEADER, Answer, marked_truncated
+from loadbay.config import ModelSpec
+from loadbay.model import BadRequest, Request
+from loadbay.api.call import Call
+from loadbay.models.tasks.bodies import BODY_FIELDS, UNTYPED
+from loadbay.models.tasks.fields import known_fields
+from loadbay.models.tasks.formats.oip import JSON_LENGTH, check_fields
+
+MAX_INSTANCES = 1024
+_OF_THE_BODY = ("content-type", "content-length", JSON_LENGTH.lower())
+_NO_CONTENTS = (
+    "An input has no data. TorchServe's frontend drops `raw_input_contents`, and FP16 and BF16 inputs. "
+    "Put the values in each input's `contents`."
+)
+
+
+def take_over_envelope(service: Service | None) -> str | None:
+    """Take TorchServe's envelope off the handler, and return its name."""
+    if not service or not isinstance(
+        wrapper := getattr(service._entry_point, "__self__", None), BaseEnvelope
+    ):
+        return None
+    service._entry_point = wrapper._handle_fn
+    return type(wrapper).__module__.rpartition(".")[2]
+
+
+class Envelope(ABC):
+    """One request's envelope. It raises `BadRequest` for what it cannot read."""
+
+    model: str | None
+    """The model that it names."""
+    rest: dict[str, Any]
+    """Its JSON, without that name."""
+
+    def __init__(self, request: Request) -> None:
+        self._headers = {name: value for name, value in request.headers.items() if name not in _OF_THE_BODY}
+
+    @abstractmethod
+    def requests(self, spec: ModelSpec | None) -> list[Request]:
+        """What it holds for that model."""
+
+    @abstractmethod
+    def close(self, answers: Sequence[Answer]) -> Answer:
+        """The answers to `requests`, none of them an error, as one."""
+
+    def answer(self, answers: Sequence[Answer]) -> Answer:
+        """What `close` gives, with the header that says so if any instance was cut."""
+        closed = self.close(answers)
+        if any(TRUNCATED_HEADER in one.headers for one in answers):
+            return marked_truncated(closed)
+        return closed
+
+    def _form(self, fields: Mapping[str, bytes]) -> Request:
+        names = [*BODY_FIELDS, *(fields if len(fields) == 1 else ())]
+        return Request(next((fields[name] for name in names if name in fields), b""), self._headers, fields)
+
+
+def find_envelope(call: Call, name: str | None, version: str) -> Envelope | None:
+    """`name` is the server's `service_envelope`, and `version` the archive's."""
+    data = _json_object(request := call.request)
+    if call.transport == "oip" and data:
+        return Tensors(request, data, None)
+    if name in ("json", "kserve") and "instances" in data:
+        return Instances(request, data)
+    if name == "kservev2" and _are_tensors(data.get("inputs")):
+        return Tensors(request, data, {"id": _id_of(data) or call.sent[2], "model_version": version})
+    return None
+
+
+def model_in_json(request: Request) -> tuple[str, dict[str, Any]]:
+    """The `model` that a JSON object names, if it does, and the object without it."""
+    body = request.body
+    if request.charset == "utf-8" and b'"model"' not in body and b"\\u006" not in body:
+        return "", {}  # Most bodies need no parsing to tell. Each letter's escape starts with \u006.
+    data = _json_object(request)
+    name = data.pop("model", None)
+    return name.strip() if isinstance(name, str) else "", data
+
+
+class Instances(Envelope):
+    """`{"instances": [...]}` in and `{"predictions": [...]}` out, for Vertex AI and KServe v1."""
+
+    def __init__(self, request: Request, data: dict[str, Any]) -> None:
+        super().__init__(request)
+        self._parameters = parameters = data.get("parameters") or {}
+        if not isinstance(parameters, dict) or not isinstance(parameters.get("model", ""), str):
+            raise BadRequest('`parameters` must be an object, such as {"model": "NAME"}.')
+        self.model = parameters.pop("model", None)
+        self.rest, self._adds_dimension = data, False
+
+    def requests(self, spec: ModelSpec | None) -> list[Request]:
+        known_fields(self.rest, ["instances", "parameters"])
+        if self._parameters:
+            raise BadRequest(
+                "`parameters` takes only `model`. Put a model's own parameters in each instance."
+            )
+        # An instance is one example, and a module takes a batch of them.
+        self._adds_dimension = bool(spec and spec.task == "tensor" and not spec.class_)
+        return [self._request(one) for one in _counted(self.rest["instances"], "`instances`")]
+
+    def close(self, answers: Sequence[Answer]) -> Answer:
+        predictions = [
+            _without_dimension(orjson.loads(one.body))
+            if self._adds_dimension and is_json(one)
+            else as_json(one)
+            for one in answers
+        ]
+        return Answer(orjson.dumps({"predictions": predictions}))
+
+    def _request(self, instance: Any) -> Request:
+        if isinstance(instance, dict) and len(instance) == 1 and next(iter(instance)) in BODY_FIELDS:
+            [instance] = instance.values()
+        if _is_base64(instance):
+            return Request(_decoded(instance["b64"]), self._headers)
+        if isinstance(instance, dict) and any(map(_is_base64, instance.values())):
+            return self._form({name: _as_field(value) for name, value in instance.items()})
+        if self._adds_dimension:
+            is_named = isinstance(instance, dict)
+            instance = {name: [value] for name, value in instance.items()} if is_named else [instance]
+        return Request(instance, self._headers)
+
+
+class Tensors(Envelope):
+    """The Open Inference Protocol. `BYTES` inputs carry texts, files and the name of the `model`."""
+
+    def __init__(self, request: Request, data: dict[str, Any], labels: Mapping[str, Any] | None) -> None:
+        """`labels` are added to the answer. There are none over gRPC, where `BYTES` arrive in base64."""
+        super().__init__(request)
+        self._labels, self._over_grpc = labels or {}, labels is None
+        named = [
+            one for one in data["inputs"] if (one.get("name"), one.get("datatype")) == ("model", "BYTES")
+        ]
+        self.model = self._elements(named[0])[0].decode(errors="replace") if named else None
+        self.rest = {**data, "inputs": [one for one in data["inputs"] if one not in named]}
+
+    def requests(self, spec: ModelSpec | None) -> list[Request]:
+        inputs = self.rest["inputs"]
+        self._labels = {"model_name": spec.name if spec else "", **self._labels}
+        if self._over_grpc and not (inputs and all(one.get("data") for one in inputs)):
+            raise BadRequest(_NO_CONTENTS)
+        is_for_module = spec and spec.task == "tensor" and not spec.class_
+        are_tensors = is_for_module and not any(one.get("name") in BODY_FIELDS for one in inputs)
+        if not inputs or are_tensors or any(one.get("datatype") != "BYTES" for one in inputs):
+            # Bytes keep the infinities, which JSON would turn into null.
+            in_bytes = {"parameters": {"binary_data_output": True}} if self._over_grpc else {}
+            inputs = [_with_texts(one) for one in inputs] if self._over_grpc else inputs
+            return [Request({**self.rest, **in_bytes, "inputs": inputs}, self._headers)]
+        check_fields(self.rest, outputs=["output"])
+        columns = {str(one.get("name")): self._elements(one) for one in inputs}
+        if len(columns) < len(inputs) or len(set(map(len, columns.values()))) > 1:
+            raise BadRequest("`BYTES` inputs need different names, and the same number of elements.")
+        rows = zip(*columns.values(), strict=True)
+        return [self._form(dict(zip(columns, row, strict=True))) for row in rows]
+
+    def close(self, answers: Sequence[Answer]) -> Answer:
+        if len(answers) == 1 and JSON_LENGTH in answers[0].headers:
+            return answers[0]
+        data = _json_object(Request(answers[0].body)) if len(answers) == 1 else {}
+        if not _are_tensors(data.get("outputs")):
+            element = as_json if self._over_grpc else _as_text
+            data = {"outputs": [bytes_tensor("output", [element(one) for one in answers])]}
+        return Answer(orjson.dumps({**self._labels, **data}))
+
+    def _elements(self, tensor: Mapping[str, Any]) -> list[bytes]:
+        elements = _counted(tensor.get("data"), "The `data` of a `BYTES` input")
+        return [_decoded(one) if self._over_grpc else _as_field(one) for one in elements]
+
+
+def _with_texts(tensor: dict[str, Any]) -> dict[str, Any]:
+    """A `BYTES` input that came over gRPC, as it would be in JSON."""
+    if tensor.get("datatype") != "BYTES":
+        return tensor
+    return {**tensor, "data": [Request(_decoded(one)).text for one in tensor["data"]]}
+
+
+def bytes_tensor(name: str, elements: Sequence[Any]) -> dict[str, Any]:
+    return {"name": name, "datatype": "BYTES", "shape": [len(elements)], "data": elements}
+
+
+def is_json(answer: Answer) -> bool:
+    return answer.media_type.partition(";")[0].endswith(("/json", "+json"))
+
+
+def as_json(answer: Answer) -> Any:
+    """The answer as a part of a JSON document: itself, a string, or `{"b64": ...}`."""
+    if is_json(answer) or not answer.media_type:  # An existing handler may give no type.
+        with suppress(orjson.JSONDecodeError):
+            orjson.loads(answer.body)
+            return orjson.Fragment(answer.body)
+    if (text := _text(answer)) is not None:
+        return text
+    return {"b64": b64encode(answer.body).decode()}
+
+
+def _as_text(answer: Answer) -> str:
+    return b64encode(answer.body).decode() if (text := _text(answer)) is None else text
+
+
+def _text(answer: Answer) -> str | None:
+    with suppress(UnicodeError):
+        if not answer.media_type or answer.media_type.startswith("text/") or "json" in answer.media_type:
+            return answer.body.decode()
+    return None
+
+
+def _json_object(request: Request) -> dict[str, Any]:
+    """Empty for any other body, which is left for its model to read or refuse."""
+    if request.headers.media_type in UNTYPED or request.headers.media_type.endswith(("/json", "+json")):
+        with suppress(BadRequest):
+            # A copy, since a task takes a request that has been parsed for one that a class has read.
+            if isinstance(data := Request(request.body, request.headers, request.files).json(), dict):
+                return data
+    return {}
+
+
+def _are_tensors(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(one, dict) and "datatype" in one for one in value)
+    )
+
+
+def _counted(value: Any, what: str) -> list[Any]:
+    if not isinstance(value, list) or not 0 < len(value) <= MAX_INSTANCES:
+        raise BadRequest(f"{what} must be a list of 1 to {MAX_INSTANCES:,} items.")
+    return value
+
+
+def _id_of(data: Mapping[str, Any]) -> str | int | None:
+    return given if isinstance(given := data.get("id"), str | int) else None
+
+
+def _is_base64(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == ["b64"]
+
+
+def _decoded(text: Any) -> bytes:
+    try:
+        return b64decode("".join(text.split()), validate=True)
+    except (AttributeError, ValueError):
+        raise BadRequest("A `b64` value is not base64.") from None
+
+
+def _as_field(value: Any) -> bytes:
+    if _is_base64(value):
+        return _decoded(value["b64"])
+    return value.encode() if isinstance(value, str) else json.dumps(value).encode()
+
+
+def _without_dimension(output: Any) -> Any:
+    """One example's part of a module's outputs. An output with any other first dimension stays whole."""
+    if isinstance(output, dict):
+        return {name: _without_dimension(value) for name, value in output.items()}
+    if not isinstance(output, list):
+        return output
+    if len(output) == 1:
+        return output[0]
+    is_tuple = all(isinstance(one, list) and len(one) == 1 for one in output)
+    return [one[0] for one in output] if is_tuple else output

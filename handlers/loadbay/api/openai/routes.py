@@ -1,0 +1,126 @@
+"""The routes under `BASE/v1`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from loadbay.answer import Answer
+from loadbay.failures import listed
+from loadbay.models.llm.generation import TooLong
+from loadbay.models.llm.prefix_cache import cache_scope
+from loadbay.model import BadRequest, Request
+from loadbay.engine.scheduling.generating import SkipsClass
+from loadbay.api.job import Job
+from loadbay.api.call import FORM_ADVICE, Call
+from loadbay.api.openai.errors import openai_error
+from loadbay.api.openai.parameters import BadParameter, Chat, Completion, read_parameters
+from loadbay.api.openai.replies import Streamed, Whole, event
+from loadbay.api.openai.retrieval import Embeddings, Rerank, Retrieval
+from loadbay.api.pending import Pending, Routed
+from loadbay.api.responses import (
+    bad_request,
+    error_response,
+    json_response,
+    no_route,
+    not_found,
+)
+from loadbay.api.traffic import NO_MODEL
+
+if TYPE_CHECKING:
+    from loadbay.engine.engine import Worker
+
+_ROUTES = ["v1/models", "v1/completions", "v1/chat/completions", "v1/embeddings", "v1/rerank"]
+_GENERATION = "text-generation"
+_TASKS = (_GENERATION, Embeddings.task, Rerank.task)
+
+
+class OpenAI:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._models, self._created = worker, worker.manager.store, int(time.time())
+
+    def _names(self, tasks: Collection[str]) -> list[str]:
+        return [name for name in self._models if self._serves(name, tasks)]
+
+    def _serves(self, name: str, tasks: Collection[str]) -> bool:
+        """An entry that could not be read may have any task, and its failure is the answer to give."""
+        if name not in self._models:
+            return False
+        if (slot := self._models[name]).weights:
+            return all(self._serves(member, tasks) for member in slot.weights)
+        return not slot.spec or slot.spec.task in tasks
+
+    def answer(self, call: Call) -> Routed:
+        match call.route.split("/", 2)[1:]:
+            case ["models"]:
+                cards = list(map(self._card, self._names(_TASKS)))
+                return None, json_response({"object": "list", "data": cards})
+            case ["models", name] if self._serves(name, _TASKS):
+                return None, json_response(self._card(name))
+            case ["models", name]:
+                return None, self._unknown(name, _TASKS)
+            case ["completions"]:
+                return self._guarded(_GENERATION, partial(_generating, Completion), call)
+            case ["chat", "completions"]:
+                return self._guarded(_GENERATION, partial(_generating, Chat), call)
+            case ["embeddings"]:
+                return self._guarded(Embeddings.task, partial(_retrieving, Embeddings), call)
+            case ["rerank"]:
+                return self._guarded(Rerank.task, partial(_retrieving, Rerank), call)
+        return NO_MODEL, openai_error(no_route(call.route, _ROUTES), code="unknown_url")
+
+    def _guarded(
+        self, task: str, start: Callable[[str, dict[str, Any], Call], Pending], call: Call
+    ) -> Routed:
+        name = NO_MODEL
+        try:
+            if not isinstance(data := call.request.json(), dict):
+                raise BadRequest("The body should be a JSON object.")
+            if not self._serves(named := self._named(task, data, call), [task]):
+                return name, self._unknown(named, [task])
+            name = self._worker.manager.member_for(named)
+            return name, start(name, data, call)
+        except BadRequest as error:
+            return name, _describe_error(call, error, has_begun=False)
+
+    def _named(self, task: str, data: dict[str, Any], call: Call) -> str:
+        if isinstance(name := data.get("model") or call.model, str):
+            return name
+        names = self._names([task])
+        if name or not (name := names[0] if len(names) == 1 else self._worker.default):
+            raise BadParameter("model", f"Name a {task} model: {listed(names) or 'none is here'}.")
+        return name
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "loadbay"}
+
+    def _unknown(self, name: str, tasks: Collection[str]) -> Answer:
+        return openai_error(not_found(name, self._names(tasks)), "model")
+
+
+def _generating(kind: type[Completion | Chat], name: str, data: dict[str, Any], call: Call) -> Pending:
+    asked = read_parameters(kind, data)
+    reply = Streamed if asked.stream else Whole
+    scope = cache_scope(call.request.headers, asked.cache_salt)
+    job = Job(name, call.request, lambda task: reply(task, asked, scope))
+    return Pending(job, partial(_describe_error, call, streams=bool(asked.stream)))
+
+
+def _retrieving(kind: type[Retrieval], name: str, data: dict[str, Any], call: Call) -> Pending:
+    asked = kind.read(data)
+    request = Request(asked.body(), {**call.request.headers, "content-type": "application/json"})
+    return Pending(Job(name, request), partial(_describe_error, call), partial(asked.rewritten, name))
+
+
+def _describe_error(call: Call, error: Exception, has_begun: bool, *, streams: bool = False) -> Answer:
+    if isinstance(error, BadParameter | SkipsClass):
+        return openai_error(bad_request(str(error)), getattr(error, "param", "model"))
+    if isinstance(error, TooLong):
+        return openai_error(bad_request(str(error)), code="context_length_exceeded")
+    if isinstance(error, BadRequest) and call.form_encoded:
+        return openai_error(bad_request(f"{error} {FORM_ADVICE}"))
+    response = openai_error(error_response(error))
+    return replace(response, body=event(response.body)) if has_begun and streams else response

@@ -1,0 +1,177 @@
+"""Sends each call to its model, or answers it where it is about the server."""
+
+from functools import partial
+
+from loadbay.answer import Answer, error_answer
+from loadbay.failures import listed
+from loadbay.model import BadRequest
+from loadbay.api.job import Job
+from loadbay.api.archive_versions import is_handler, members, releases
+from loadbay.api.call import FORM_ADVICE, Call
+from loadbay.api.envelopes import Envelope, Tensors, find_envelope, model_in_json
+from loadbay.api.openai.errors import openai_error
+from loadbay.api.openai.routes import OpenAI
+from loadbay.api.pending import Gathered, Pending, Routed
+from loadbay.api.readiness import readiness
+from loadbay.api.responses import (
+    bad_request,
+    error_response,
+    json_response,
+    load_failure,
+    no_route,
+    not_found,
+    still_loading,
+)
+from loadbay.engine.engine import Worker
+from loadbay.engine.status.activity import live_report
+from loadbay.api.page import status_page
+from loadbay.api.traffic import NO_MODEL
+
+
+class Router:
+    def __init__(self, worker: Worker, envelope: str | None, version: str) -> None:
+        self._envelope, self._version = envelope, version
+        self._worker, self._models, self._openai = worker, worker.manager.store, OpenAI(worker)
+
+    def route(self, call: Call) -> Routed:
+        match call.route.split("/", 1):
+            case ["_status"]:
+                return None, json_response(live_report(self._worker.status, self._worker.traffic))
+            case ["_ui"] if self._worker.config.settings.ui:
+                return None, self._page()
+            case ["_ui"]:
+                return None, no_route(call.route, ["_status", "_ready", *self._models])
+            case ["_ready"]:
+                return None, readiness(self._worker.status.report())
+            case ["_ready", name]:
+                return None, readiness(self._worker.status.report(), name)
+            case ["v1", *_] if self._models:
+                return self._openai.answer(call)
+            case ["v1", *_]:
+                return NO_MODEL, openai_error(self._no_models())
+        if not self._models:
+            return NO_MODEL, self._no_models()
+        try:
+            return self._predict(*self._choose(call))
+        except BadRequest as error:
+            return NO_MODEL, bad_request(str(error))
+        except RecursionError:
+            return NO_MODEL, bad_request("The envelope's JSON is nested too deeply.")
+
+    def _choose(self, call: Call) -> tuple[str | None, Call, Envelope | None]:
+        """The model's name, the call without a part of its body that made the choice, and its envelope."""
+        outside = call.route or call.names.header
+        otherwise = outside or call.names.attribute or self._default_model()
+        is_for_handler = self._is_for_handler(otherwise)
+        if outside:
+            return outside, call, None if is_for_handler else self._open_envelope(call)
+        try:
+            envelope = self._open_envelope(call)
+        except (BadRequest, RecursionError):
+            if not is_for_handler:
+                raise
+            envelope = None  # The handler has TorchServe's own envelope around it, which is the judge.
+        if named := call.names.field:
+            if is_for_handler and (named == otherwise or named not in self._models):
+                return otherwise, call, envelope
+            return named, call.without_model_field(), envelope
+        named, rest = model_in_json(call.request)
+        if named and named != otherwise:
+            if named in self._models:
+                return named, call.with_body(rest), envelope
+            if not self._runs_users_code(otherwise):  # To such code, `model` may be data.
+                return named, call, envelope
+        if envelope and envelope.model and not call.names.attribute:
+            # A client of several models names each, and a handler would take that input for one more tensor.
+            is_choice = envelope.model != otherwise or (
+                isinstance(envelope, Tensors) and len(self._models) > 1
+            )
+            if not is_for_handler or (is_choice and envelope.model in self._models):
+                return envelope.model, call.with_body(envelope.rest), envelope
+        return otherwise, call, envelope
+
+    def _is_for_handler(self, route: str | None) -> bool:
+        name = (route or "").partition("/")[0]
+        return name in self._models and all(
+            is_handler(self._models[one]) for one in members(name, self._models)
+        )
+
+    def _runs_users_code(self, route: str | None) -> bool:
+        name = (route or "").partition("/")[0]
+        slots = [self._models[one] for one in members(name, self._models)] if name in self._models else []
+        return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
+
+    def _open_envelope(self, call: Call) -> Envelope | None:
+        may_be_enveloped = self._envelope or call.transport == "oip"
+        return find_envelope(call, self._envelope, self._version) if may_be_enveloped else None
+
+    def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
+        if not route:
+            return NO_MODEL, bad_request(
+                f"Name a model in the URL or an X-Model header: {listed(self._models, 100)}."
+            )
+        if route.partition("/")[0] not in self._models:
+            return NO_MODEL, not_found(route, self._models)
+        if "/" in route:
+            return self._predict_with_version(route, call)
+        name = self._worker.manager.member_for(route)
+        if is_handler(slot := self._models[name]):
+            return _to_handler(name, call, "")
+        if call.wants_explanation:
+            return name, bad_request(f"{name} gives no explanations. Ask /predictions for its prediction.")
+        if call.body_was_dropped:  # No model may answer as if no body had been sent.
+            return name, bad_request(FORM_ADVICE)
+        if envelope:
+            jobs = [Job(name, request) for request in envelope.requests(slot.spec)]
+            for job in jobs:
+                job.request.instances = len(jobs)
+            return name, Gathered(jobs, partial(_describe_error, call), envelope.answer)
+        return name, Pending(Job(name, call.request), partial(_describe_error, call))
+
+    def _predict_with_version(self, route: str, call: Call) -> Routed:
+        """As under TorchServe, an existing archive's name is followed by its version and then a path."""
+        name, _, rest = route.partition("/")
+        version, _, url_path = rest.partition("/")
+        drawn = self._worker.manager.member_for(name)
+        behind = dict.fromkeys([drawn, *members(name, self._models)])
+        if not (own := [one for one in behind if is_handler(self._models[one])]):
+            return NO_MODEL, not_found(route, self._models)
+        served, unread = set(), []
+        for entry, release in releases(own, self._models):
+            if not release:
+                unread.append(entry)
+            elif release.version == version:
+                return _to_handler(entry, call, url_path, version)
+            else:
+                served.add(release.version)
+        if not unread:
+            message = (
+                f"`{name}` has no version `{version[:200]}`. Its versions are: {listed(sorted(served))}."
+            )
+            return NO_MODEL, error_answer(404, "ModelNotFound", message)
+        # Only a load can tell the version of an archive that is damaged, or is not downloaded yet.
+        if self._models[unread[0]].state == "failed":
+            return _to_handler(unread[0], call, url_path, version)
+        self._worker.manager.load([one for one in unread if self._models[one].state == "idle"])
+        return unread[0], still_loading(unread)
+
+    def _no_models(self) -> Answer:
+        return load_failure(self._worker.status.own_report()["failures"])
+
+    def _default_model(self) -> str | None:
+        return next(iter(self._models)) if len(self._models) == 1 else self._worker.default
+
+    def _page(self) -> Answer:
+        budget = self._worker.config.settings.memory_budget
+        page, headers = status_page(self._models, self._worker.status, self._worker.traffic, budget)
+        return Answer(page, "text/html; charset=utf-8", headers=headers)
+
+
+def _to_handler(name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
+    return name, Pending(Job(name, call.as_row(url_path), version=version), partial(_describe_error, call))
+
+
+def _describe_error(call: Call, error: Exception, has_begun: bool) -> Answer:
+    if isinstance(error, BadRequest) and call.form_encoded:
+        return bad_request(f"{error} {FORM_ADVICE}")
+    return error_response(error)

@@ -1,0 +1,76 @@
+"""Checks one archive folder."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loadbay.files.formats.identify import discover
+from loadbay.config import CONFIG_NAME, Config, read_config
+from loadbay.config.document import Document
+from loadbay.failures import Failure, errors
+from loadbay.checks.cpus import check_cpus
+from loadbay.checks.manifest import Manifest, read_manifest
+from loadbay.checks.models import check_model
+from loadbay.checks.raised import check_failures
+from loadbay.checks.remote_files import with_cached_copies
+from loadbay.frontends.torchserve.mode_checks import check_serving_mode
+from loadbay.checks.versions import check_versions
+from loadbay.checks.followed_config import FollowedConfig
+
+
+@dataclass(frozen=True)
+class Findings:
+    followed: FollowedConfig
+    config: Config
+    failures: tuple[Failure, ...]
+    blocking: tuple[Failure, ...]
+    """The errors in `failures` that belong to no one model, and stop every model from loading."""
+    of_following: list[Failure] = field(default_factory=list)
+    """Those in `failures` that belong to no one model, and that an edit can put right."""
+
+
+def inspect(
+    folder: Path, config_name: str | None = None, *, digest: bool = False, recall: bool = False
+) -> Findings:
+    """Check the folder's manifest, its config, the versions and each model's files. Never raises.
+
+    With `digest`, files are read whole and remote ones are looked for. With `recall`, a repository that
+    cannot be read gives way to its last good state.
+    """
+    config = Config(Document(folder / (config_name or CONFIG_NAME)))
+    try:
+        manifest = read_manifest(folder) if os.path.lexists(folder / "MAR-INF") else Manifest()
+        config_name = config_name or manifest.config_name
+        if config_name is None and os.path.lexists(folder / CONFIG_NAME):
+            config_name = CONFIG_NAME
+        followed = FollowedConfig(read_config(folder, config_name, discover), recall=recall)
+    except Exception as error:
+        failures = tuple(check_failures(error))
+        return Findings(FollowedConfig(config, recall=False), config, failures, failures)
+    config, of_following = followed.config, followed.failures()
+    config, of_remote = with_cached_copies(config) if digest else (config, [])
+    ours = (*(one for one in config.failures if one not in of_following), *_guarded(check_versions, config))
+    of_torchserve = (
+        *manifest.failures,
+        *_guarded(Config.other_failures, config),
+        *_guarded(check_cpus, config),
+        *_guarded(check_serving_mode, config),
+    )
+    of_files = (failure for spec in config.specs.values() for failure in check_model(spec, digest=digest))
+    blocking = errors(failure for failure in ours if failure.model is None)
+    failures = (*ours, *of_following, *of_torchserve, *of_remote, *of_files)
+    return Findings(followed, config, failures, tuple(blocking), of_following)
+
+
+def check_entries(config: Config) -> list[Failure]:
+    """What is wrong with each entry beside this worker's keys and packages. No model's file is read."""
+    checks = [check_versions, check_serving_mode] if config.models else []
+    return [failure for check in checks for failure in _guarded(check, config) if failure.model]
+
+
+def _guarded(check: Callable[[Config], Iterable[Failure]], config: Config) -> list[Failure]:
+    try:
+        return list(check(config))
+    except Exception as error:
+        return check_failures(error)

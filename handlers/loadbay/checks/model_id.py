@@ -1,0 +1,52 @@
+"""Names a model by its entry and the content of its files. The names are the same on any host."""
+
+import hashlib
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from loadbay.files.huggingface.hub import hub_name, partial_snapshot
+from loadbay.config import ModelSpec
+from loadbay.files.file_id import file_id
+from loadbay.host.versions import installed
+from loadbay.checks.model_files import all_files
+
+
+def model_id(spec: ModelSpec) -> str:
+    """It is another once the entry, or any byte of a file, has changed."""
+    contents = []
+    for path in [] if spec.split else all_files(spec):
+        with suppress(OSError):  # The model's check reports a file that cannot be read.
+            if path.is_file():
+                contents.append((path.name, file_id(path).sha256))
+    if (on_hub := hub_name(spec)) and (snapshot := partial_snapshot(on_hub)):
+        contents.append(("commit", snapshot.name))
+    written = {key for key, value in spec.source.entry.items() if value is not None}
+    return _digest(spec.source.model_dump(include=written | {"class_"}), contents)
+
+
+def revision_id(model: str, peers: Any = None) -> str:
+    """`model` is its `model_id`, and `peers` has the ids of what a pipeline is built on."""
+    return _digest(model, peers)[:12]
+
+
+def mark_name(spec: ModelSpec, model: str) -> str:
+    """The file name of its crash marks. A crash may also be mended by other ranks, or another torch."""
+    return f"{spec.name[:100]}-{_digest(spec.name, model, spec.document.ranks, _torch_version())[:32]}.json"
+
+
+@cache
+def _torch_version() -> str | None:
+    """Reading it costs a fifth of a small model's load."""
+    return installed("torch")
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(_in_order(list(values))).encode()).hexdigest()
+
+
+def _in_order(value: Any) -> Any:
+    if isinstance(value, dict):
+        pairs = ((ascii(key), _in_order(item)) for key, item in value.items())
+        return sorted(pairs, key=lambda pair: pair[0])
+    return [*map(_in_order, value)] if isinstance(value, list) else value

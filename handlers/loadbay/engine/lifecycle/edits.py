@@ -1,0 +1,186 @@
+"""Follows the config and its repository: adds, replaces and removes models while the others serve."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from loadbay.config import Config, ModelSpec
+from loadbay.failures import Failure, Kind, by_model, errors, listed, traceback_text
+from loadbay.engine.lifecycle.load_checks import upstream_failure
+from loadbay.engine.lifecycle.manager import ModelManager
+from loadbay.engine.lifecycle.splits import can_take_over, state_of
+from loadbay.checks import Findings, check_model
+from loadbay.checks.findings import check_entries
+from loadbay.files.watching.config_file import ConfigFile
+from loadbay.checks.followed_config import FollowedConfig
+from loadbay.host.telemetry.failure_log import log_failures
+
+log = logging.getLogger("loadbay")
+
+_REMOTE_SECONDS, _REMOTE_MODELS_PER_LOOK = 2, 10
+
+
+class Edits:
+    def __init__(
+        self,
+        findings: Findings,
+        manager: ModelManager,
+        busy: Callable[[], Collection[str]],
+        on_removed: Callable[[str], None],
+        on_failures: Callable[[list[Failure]], None],
+    ) -> None:
+        """`busy` gives the models that have requests. `on_failures` is told of those of no one model."""
+        self._followed: FollowedConfig = findings.followed
+        self._manager, self._store, self._entries = manager, manager.store, manager.entries
+        self._busy, self._on_removed, self._on_failures = busy, on_removed, on_failures
+        self._written = _as_written(findings.config)
+        self._failures = findings.of_following
+        self._new_splits: dict[str, ModelSpec] = {}
+        """Those that wait for their members, while what they replace still answers."""
+        self._removed: set[str] = set()
+        """No longer in the config, but not yet closed."""
+        self._remembered_at: int | None = None
+        self._remote_round: Iterable[ModelSpec] = ()
+        self._lock, self._stopping = threading.Lock(), threading.Event()
+
+    def start(self) -> None:
+        """Each file has a thread, since a remote one may not answer."""
+        for file in self._followed.files:
+            self._repeat(file.poll_seconds, lambda file=file: self._look_at(file))  # type: ignore[misc]
+        self._repeat(_REMOTE_SECONDS, self._look_at_remote_files)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        with self._lock:
+            self._remember()
+
+    def _repeat(self, seconds: float, look: Callable[[], None]) -> None:
+        def run() -> None:
+            while not self._stopping.wait(seconds):
+                try:
+                    look()
+                except Exception as error:
+                    log.error("loadbay: the config could not be followed%s", traceback_text(error))
+
+        threading.Thread(target=run, name="loadbay-config", daemon=True).start()
+
+    def _look_at(self, file: ConfigFile) -> None:
+        has_changed = file.poll()
+        with self._lock:
+            if self._stopping.is_set():
+                return
+            self._close_drained()
+            if has_changed:
+                self._followed.update()
+                self._apply(self._followed.config)
+            self._start_splits()
+            self._stop_routing_to_removed()
+            self._remember()
+
+    def _apply(self, config: Config) -> None:
+        before, self._written = self._written, _as_written(config)
+        changed = {
+            name: spec for name, spec in config.models.items() if self._written[name] != before.get(name)
+        }
+        gone = before.keys() - self._written.keys()
+        self._removed = (self._removed | gone) - self._written.keys()
+        for name, moved in config.specs.items():
+            wanted = self._entries.wanted.get(name)
+            if wanted and name not in changed and wanted.entry == moved.entry:
+                wanted.follow_lines(moved)
+        if changed or gone:
+            log.info("loadbay: the config has changed for %s", listed([*changed, *sorted(gone)]))
+        found = by_model([*config.failures, *check_entries(replace(config, models=changed))])
+        slots = {}
+        for name, spec in changed.items():
+            if name in self._store and (old := self._store[name]).spec and old.state in ("ready", "idle"):
+                self._entries.good[name] = old.spec.source
+            is_valid = not errors(found[name])
+            is_checked_now = spec and is_valid and spec.load == "lazy"  # Any other is checked as it loads.
+            failures = [*found[name], *(check_model(spec) if spec and is_checked_now else ())]
+            slots[name] = self._entries.take(name, spec, failures, is_valid=is_valid)
+            self._new_splits.pop(name, None)
+            if (wanted := self._entries.wanted.get(name)) and wanted.split:
+                self._new_splits[name] = wanted
+        self._store.put(slots)
+        self._manager.follow(slots)
+        if (failures := self._followed.failures()) != self._failures:
+            log_failures([one for one in failures if one not in self._failures])
+            self._on_failures(failures)
+            self._failures = failures
+
+    def _start_splits(self) -> None:
+        for name, spec in list(self._new_splits.items()):
+            weights, slot = spec.split or {}, self._store[name]
+            if (can_take_over(weights, self._store) or not slot.can_answer) and self._store.divide(spec):
+                del self._new_splits[name]
+                self._manager.update_pipelines(name, has_changed=True)
+            elif state_of(weights, self._store) == "failed" and not slot.failures:
+                self._store.fail(
+                    name,
+                    [replace(upstream_failure(spec, one), model=name) for one in weights if weights[one]],
+                )
+
+    def _stop_routing_to_removed(self) -> None:
+        """A model stays while a split or a pipeline that still serves has need of it."""
+        if not (routed := [name for name in self._removed if name in self._store]):
+            return
+        needs = {
+            name: slot.spec.needs
+            for name, slot in self._store.items()
+            if slot.spec and slot.state != "failed"
+        }
+        users = defaultdict(list)
+        for user, needed in needs.items():
+            for name in needed:
+                users[name].append(user)
+        for name in routed:
+            if not users[name]:
+                self._store.unlist(name)
+            elif not self._removed.issuperset(users[name]):
+                message = f"It is no longer in the config, but stays while {listed(users[name])} needs it."
+                self._store.show_warning(
+                    name, Failure(Kind.CONFIG_INVALID, message, severity="warning", model=name)
+                )
+
+    def _close_drained(self) -> None:
+        if unlisted := [name for name in self._removed if name not in self._store]:
+            for name in set(unlisted).difference(self._busy()):
+                self._removed.remove(name)
+                self._new_splits.pop(name, None)
+                self._manager.forget(name)
+                self._on_removed(name)
+
+    def _remember(self) -> None:
+        if self._followed.has_memory and self._remembered_at != (changes := self._store.changes):
+            self._remembered_at, good = changes, self._entries.good
+            working = {
+                name: slot.spec if slot.can_answer else good.get(name) for name, slot in self._store.items()
+            }
+            self._followed.remember({name: spec.source for name, spec in working.items() if spec})
+
+    def _look_at_remote_files(self) -> None:
+        """A few models at a time, so that the server is asked as often for any number of them."""
+        if not (downloads := self._manager.downloads).has_fetched:
+            return
+        if not (specs := list(islice(self._remote_round, _REMOTE_MODELS_PER_LOOK))):
+            wanted = list(self._entries.wanted.values())
+            self._remote_round = (
+                one for one in wanted if self._store[one.name].state != "idle" and one.needs_download
+            )
+            specs = list(islice(self._remote_round, _REMOTE_MODELS_PER_LOOK))
+        for spec in filter(downloads.has_changed, specs):
+            self._manager.files_changed(spec.name)
+
+
+def _as_written(config: Config) -> dict[str, Any]:
+    """For each model, a value that changes when its entry does, or what is wrong with that."""
+    failures = by_model(config.failures)
+    return {
+        name: (spec and (spec.entry, spec.document.name), failures[name])
+        for name, spec in config.models.items()
+    }

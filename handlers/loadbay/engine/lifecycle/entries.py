@@ -1,0 +1,77 @@
+"""For each model, the entry that the config asks for, and the one to fall back on if that fails."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, errors
+from loadbay.engine.lifecycle.store import Slot, as_refused_replacement
+
+
+class Entries:
+    def __init__(self, good: Mapping[str, ModelSpec]) -> None:
+        self.wanted: dict[str, ModelSpec] = {}
+        """What a load tries first. A model whose entry is faulty, and has always been, is not here."""
+        self.good = dict(good)
+        """The latest entry that has loaded or, for a lazy model, that passed its check."""
+        self._users: dict[str, set[str]] = defaultdict(set)
+
+    def take(self, name: str, spec: ModelSpec | None, failures: Sequence[Failure], *, is_valid: bool) -> Slot:
+        """The slot that a model with this entry starts from. `failures` are what its checks have found."""
+        if wanted := spec if is_valid else self.good.get(name):
+            self.wanted[name] = wanted
+        else:
+            self.wanted.pop(name, None)
+        fallback = self.fallback(name) if is_valid else wanted
+        for needed in (one for each in (wanted, fallback) if each for one in each.needs):
+            self._users[needed].add(name)
+        faults, warnings = errors(failures), tuple(one for one in failures if one.severity == "warning")
+        if not faults and spec and wanted:
+            return Slot.first(spec, warnings)
+        if not fallback:
+            return Slot(spec, "failed", warnings=warnings, failures=tuple(faults))
+        refusals = tuple(map(as_refused_replacement, faults))
+        # Files may be put right, and a load then clears their faults. Only an edit clears an entry's own.
+        return (
+            Slot.first(fallback, warnings, refusals)
+            if is_valid
+            else Slot.first(fallback, warnings + refusals)
+        )
+
+    def forget(self, name: str) -> None:
+        self.wanted.pop(name, None)
+        self.good.pop(name, None)
+
+    def fallback(self, name: str) -> ModelSpec | None:
+        good, wanted = self.good.get(name), self.wanted.get(name)
+        return good if good and wanted and not is_same_entry(good, wanted) else None
+
+    def pipelines_on(self, name: str) -> Iterator[ModelSpec]:
+        """Those that use this model, directly or through splits."""
+        names = [name]
+        for one in names:
+            for user in sorted(self._users.get(one, ())):
+                if (spec := self.wanted.get(user)) and one in spec.needs and user not in names:
+                    names += [user] if spec.split else []
+                    yield from [] if spec.split else [spec]
+
+    def with_needs(self, names: Iterable[str]) -> list[str]:
+        """These models and all that they need, directly or not, each before its users."""
+        members: dict[str, None] = {}
+        seen: set[str] = set()
+
+        def visit(name: str) -> None:
+            if (spec := self.wanted.get(name)) and name not in seen:
+                seen.add(name)
+                for needed in [*spec.uses, *(one for one, weight in (spec.split or {}).items() if weight)]:
+                    visit(needed)
+                members.update({} if spec.split else {name: None})
+
+        for name in names:
+            visit(name)
+        return list(members)
+
+
+def is_same_entry(one: ModelSpec, other: ModelSpec) -> bool:
+    one, other = one.source, other.source
+    return one is other or (one.entry == other.entry and one.folder == other.folder)

@@ -1,0 +1,181 @@
+"""The loaded copies of one revision. A model in the worker has one, and an isolated one may have several."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any, Protocol
+
+from loadbay.engine.lifecycle.peers import PeerModels
+
+if TYPE_CHECKING:
+    import torch
+
+    from loadbay.config import ModelSpec
+    from loadbay.failures import Failure, Stage
+    from loadbay.model import Model
+    from loadbay.models.tasks.text_generation import TextGeneration
+
+
+class Instance(Protocol):
+    """A loaded model, in the worker or in a child process."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def model(self) -> Model: ...
+    @property
+    def peers(self) -> Mapping[str, Model]: ...
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def holds(self) -> Mapping[torch.device, int]: ...
+    @property
+    def generator(self) -> TextGeneration | None: ...
+    @property
+    def warnings(self) -> Sequence[Failure]: ...
+    @property
+    def pid(self) -> int: ...
+
+    def facts(self) -> dict[str, Any]: ...
+    def move_to_copy(self, path: str) -> None: ...
+    def close(self) -> None: ...
+
+
+OnStage = Callable[["Stage"], None]
+LoadReplica = Callable[[int, OnStage, float], Instance]
+"""Takes the replica's number, a listener for its stages, and the time by which it must be ready."""
+
+
+class Replica:
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self.is_lost = False
+        """Its process has died, or a call has timed out inside it and may never return."""
+        # A language model's scheduler serves several threads at once.
+        is_shared = instance.generator and not instance.spec.class_
+        self.call_lock = None if is_shared else threading.RLock()
+
+    def begin(self) -> Instance:
+        """For a call that has taken this replica. A pipeline chooses among its peers anew."""
+        if isinstance(self.instance.peers, PeerModels):
+            self.instance.peers.choose()
+        return self.instance
+
+
+class Replicas:
+    """Each call takes a free replica, and they take turns."""
+
+    def __init__(self, wanted: int, load: LoadReplica, held: ExitStack | None = None) -> None:
+        """`held` is closed after the replicas."""
+        self.wanted, self._load, self._held = wanted, load, held or ExitStack()
+        self._by_number: dict[int, Replica] = {}
+        """It is replaced and never changed, since other threads iterate over it."""
+        self._turn = 0
+        self._changed = threading.Condition()
+
+    @property
+    def running(self) -> list[Replica]:
+        return [replica for replica in self._by_number.values() if not replica.is_lost]
+
+    @property
+    def first(self) -> Instance:
+        """One that runs, if any does."""
+        return (self.running or list(self._by_number.values()))[0].instance
+
+    @property
+    def holds(self) -> Counter[torch.device]:
+        return sum((Counter(replica.instance.holds) for replica in self.running), Counter())
+
+    def load_missing(self, on_stage: OnStage, deadline: float) -> None:
+        """The first loads alone, so that the others find its downloads and its tuning in the cache."""
+        first, *others = [number for number in range(self.wanted) if not self._is_running(number)]
+        self._add(first, on_stage, deadline)
+        if others:
+            with ThreadPoolExecutor(len(others), "loadbay-replica") as threads:
+                loads = [threads.submit(copy_context().run, self._add, n, on_stage, deadline) for n in others]
+            for load in loads:
+                load.result()
+
+    def take(self, seconds: float, wanted: Replica | None = None) -> Replica | None:
+        """Any replica, or `wanted` unless that is lost. None if it is still busy, or all are lost."""
+        with self._changed:
+            replica = self._take_free(wanted)
+            if not replica and seconds and self.running:
+                self._changed.wait(seconds)
+                replica = self._take_free(wanted)
+            return replica
+
+    def give_back(self, replica: Replica) -> None:
+        if replica.call_lock:
+            with self._changed:
+                replica.call_lock.release()
+                self._changed.notify_all()
+
+    def lose(self, instance: Instance) -> bool:
+        """False if it is none of these replicas, or was lost already."""
+        lost = [replica for replica in self.running if replica.instance is instance]
+        for replica in lost:
+            replica.is_lost = True
+        return bool(lost)
+
+    def move_to_copy(self, path: str) -> None:
+        for replica in self.running:
+            replica.instance.move_to_copy(path)
+
+    def close(self) -> None:
+        replicas, self._by_number = self._by_number, {}
+        with self._held as closing:
+            for replica in replicas.values():
+                closing.callback(_close, replica)
+        del self._load  # It holds the model's peers.
+
+    def _is_running(self, number: int) -> bool:
+        return number in self._by_number and not self._by_number[number].is_lost
+
+    def _add(self, number: int, on_stage: OnStage, deadline: float) -> None:
+        if lost := self._by_number.get(number):
+            lost.instance.close()
+        replica = Replica(self._load(number, on_stage, deadline))
+        with self._changed:
+            self._by_number = {**self._by_number, number: replica}
+            self._changed.notify_all()
+
+    def _take_free(self, wanted: Replica | None) -> Replica | None:
+        if wanted and not wanted.is_lost:
+            return wanted if _try_lock(wanted) else None
+        running = self.running
+        for _ in running:
+            self._turn = (self._turn + 1) % len(running)
+            if _try_lock(running[self._turn]):
+                return running[self._turn]
+        return None
+
+
+def _try_lock(replica: Replica) -> bool:
+    return not replica.call_lock or replica.call_lock.acquire(blocking=False)
+
+
+def load_replicas(
+    wanted: int, load: LoadReplica, on_stage: OnStage, deadline: float, held: ExitStack | None = None
+) -> Replicas:
+    """All of them, or else none."""
+    with ExitStack() as on_failure:
+        replicas = Replicas(wanted, load, held)
+        on_failure.callback(replicas.close)
+        replicas.load_missing(on_stage, deadline)
+        on_failure.pop_all()
+    return replicas
+
+
+def _close(replica: Replica) -> None:
+    """A call that has just ended may still refer to the replica, but must not keep its model in memory."""
+    instance = replica.instance
+    del replica.instance
+    instance.close()

@@ -1,0 +1,99 @@
+"""One loaded version of a model, and the leases through which it is reached."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from loadbay.engine.lifecycle.harm import may_be_isolated
+
+if TYPE_CHECKING:
+    from loadbay.models.backends.base import Estimate
+    from loadbay.failures import Failure
+    from loadbay.engine.lifecycle.peers import Peers
+    from loadbay.engine.lifecycle.replicas import Instance, Replicas
+    from loadbay.engine.lifecycle.running_calls import RunningCalls
+    from loadbay.engine.lifecycle.write_guard import GuardedFile
+
+
+class Revision:
+    """It is closed once the store has retired it, and its last lease has come back."""
+
+    def __init__(
+        self,
+        replicas: Replicas,
+        estimate: Estimate,
+        mark: str,
+        calls: RunningCalls,
+        uses: Peers,
+        id_: str,
+        files: Sequence[GuardedFile] = (),
+        harm: Failure | None = None,
+        warnings: Sequence[Failure] = (),
+        **measured: float,
+    ) -> None:
+        self.replicas, self.estimate, self.mark, self.calls, self.id = replicas, estimate, mark, calls, id_
+        self.uses, self.peers = uses, (peers := uses.leases)
+        loaded = replicas.first
+        self.spec, self.device, self.holds = loaded.spec, loaded.device, replicas.holds
+        self.harm, self.is_isolated = harm, loaded.pid != os.getpid()
+        self.may_be_isolated = may_be_isolated(self.spec)
+        self.facts = {"revision": id_, **loaded.facts(), "estimated_bytes": estimate.bytes, **measured}
+        self.warnings = (*warnings, *loaded.warnings)
+        """Those of its files' check, and of its load."""
+        self.downloads = ExitStack()
+        """Keeps its remote files in the cache."""
+        self._own_files = files
+        self._files: set[GuardedFile] = {*files, *(file for peer in peers for file in peer.revision._files)}
+        for peer in peers:
+            peer.holder = self
+
+        # These belong to the store, and change only under its lock.
+        self.leases: set[Lease] = set()
+        self.is_retired = False
+        self.is_withdrawn = False
+        """It was not merely replaced, so no pipeline may go on using it."""
+
+    @property
+    def loaded(self) -> Instance:
+        """For what all of its replicas have in common. A call reaches one through `calls.running`."""
+        return self.replicas.first
+
+    @property
+    def is_stuck(self) -> bool:
+        """No replica can take a call any more."""
+        return not self.replicas.running
+
+    def was_overwritten(self) -> bool:
+        """Whether a file that it or its peers have mapped was written in place."""
+        return any(file.was_overwritten() for file in self._files)
+
+    def close(self) -> None:
+        try:
+            self.replicas.close()
+        finally:
+            self.downloads.close()
+            for file in self._own_files:
+                file.release()
+            for peer in self.peers:
+                peer.release()
+
+
+class Lease:
+    """Keeps one revision open until it is released."""
+
+    def __init__(self, revision: Revision, give_back: Callable[[Lease], None], *, for_pipeline: bool) -> None:
+        self.revision, self._give_back, self.for_pipeline = revision, give_back, for_pipeline
+        self.holder: Revision | None = None
+        """The pipeline that holds it, once that has loaded."""
+
+    def release(self) -> None:
+        self._give_back(self)
+
+    def __enter__(self) -> Lease:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

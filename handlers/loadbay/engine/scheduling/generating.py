@@ -1,0 +1,112 @@
+"""The requests for which one replica of a language model is generating."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, cast
+
+from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout
+from loadbay.host.thread_count import use_threads
+from loadbay.model import BadRequest
+from loadbay.engine.runtime.batch import outcome_of
+from loadbay.api.stream import Plain, Stream
+from loadbay.models.tasks import Answer
+
+if TYPE_CHECKING:
+    from loadbay.engine.lifecycle.replicas import Replica
+    from loadbay.engine.lifecycle.revision import Lease
+    from loadbay.api.job import Job, Outcome
+    from loadbay.engine.scheduling.model_queue import QueueContext
+    from loadbay.models.tasks.text_generation import TextGeneration
+
+
+class SkipsClass(BadRequest):
+    """A route that only generates was asked for a model whose class has steps of its own."""
+
+
+class Generating:
+    def __init__(
+        self,
+        lease: Lease,
+        replica: Replica,
+        finish: Callable[[Job, Outcome], None],
+        context: QueueContext,
+        cpu_user: Hashable,
+    ) -> None:
+        self.revision, self._lease, self.replica = lease.revision, lease, replica
+        self._task = cast("TextGeneration", replica.instance.generator)
+        self._name, self._finish, self._context = lease.revision.spec.name, finish, context
+        self._cpu_user = cpu_user
+        self._streams: dict[Job, tuple[Stream, float]] = {}
+        """Each with the time at which it began."""
+
+    @staticmethod
+    def refusal(name: str) -> SkipsClass:
+        return SkipsClass(f"This route would skip the steps of {name}'s class. Call BASE/{name}.")
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._streams)
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        task = self._task
+        for job in jobs:
+            try:
+                if job.generate:
+                    stream = job.generate(task)
+                else:
+                    stream = Plain(task, job.request, in_parts=job.wants_tokens)
+            except Exception as error:
+                self._finish(job, outcome_of(self._name, error))
+            else:
+                job.is_generating, job.media_type = True, stream.media_type
+                self._streams[job] = (stream, time.monotonic())
+
+    def step(self, on_timeout: Callable[[InferenceTimeout], None]) -> None:
+        """Give each generation a token, and pass on what that adds to the answers."""
+        if not self._streams:
+            return
+        cpus, started = self._context.cpus, time.monotonic()
+        with self.revision.calls.running(self.revision, on_timeout, self.replica):
+            use_threads(cpus.begin(self._cpu_user))
+            try:
+                self._task.scheduler.step()
+            finally:
+                cpus.end(self._cpu_user, seconds := time.monotonic() - started, seconds)
+        for job, (stream, began) in list(self._streams.items()):
+            if job.outcome is None:
+                self._pass_on(job, stream, began)
+            if job.outcome is not None:  # Its client may have left, too.
+                del self._streams[job]
+                self._context.on_batch(self._name, [began - job.arrived], time.monotonic() - began)
+                if not stream.is_done or stream.error:
+                    self._task.scheduler.drop(stream.generations)
+
+    def close_if_done(self) -> bool:
+        if is_done := all(job.outcome is not None for job in self._streams):
+            self.close()
+        return is_done
+
+    def close(self) -> None:
+        with self._lease:
+            unfinished = [one for stream, _ in self._streams.values() for one in stream.generations]
+            if unfinished and not (self.revision.is_withdrawn or self.replica.is_lost):
+                self._task.scheduler.drop(unfinished)
+            self._streams.clear()
+
+    def _pass_on(self, job: Job, stream: Stream, began: float) -> None:
+        timeout = self.revision.spec.timeout
+        if error := stream.error:
+            if isinstance(outcome := outcome_of(self._name, error), InferenceFailure):
+                self._context.on_error(self.revision)
+            self._finish(job, outcome)
+        elif stream.is_done:
+            self._finish(job, stream.ending())
+        elif timeout and time.monotonic() - began > timeout:
+            self._finish(
+                job, InferenceTimeout(f"{self._name} did not finish in its `timeout` of {timeout:g} s.")
+            )
+        elif part := stream.unsent():
+            job.add_part(Answer(part, stream.media_type))
+            self._context.on_progress(job)

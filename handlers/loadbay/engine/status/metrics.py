@@ -1,0 +1,122 @@
+"""The series on TorchServe's Prometheus port. Its frontend keeps them, and reads updates from our log.
+
+Counters are sent as increments, which the frontend sums over workers and their restarts. Gauges describe the
+whole archive, so that every worker sends the same values, and none is left behind by a worker that has died.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple, get_args
+
+from loadbay.failures import Kind
+from loadbay.engine.lifecycle.store import ModelStore, State
+from loadbay.api.report import Report, is_ready
+from loadbay.api.traffic import NO_MODEL, Batches, Tally
+
+_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100, math.inf)
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: Literal["gauge", "counter"]
+    unit: str
+    labels: tuple[str, ...]
+
+
+def _metric(name: str, kind: Literal["gauge", "counter"], unit: str, *labels: str) -> Metric:
+    return Metric(f"loadbay_{name}", kind, unit, labels)
+
+
+_READY = _metric("ready", "gauge", "count")
+_WORKERS = _metric("workers", "gauge", "count")
+_STATE = _metric("model_state", "gauge", "count", "model", "state")
+_BYTES = _metric("model_bytes", "gauge", "B", "model")
+_LOAD_SECONDS = _metric("model_load_seconds", "gauge", "s", "model")
+_FAILURES = _metric("load_failures_total", "counter", "count", "model", "kind")
+_EVICTIONS = _metric("evictions_total", "counter", "count", "model")
+_REQUESTS = _metric("requests_total", "counter", "count", "model", "status")
+# TorchServe's own histograms take a log line for each observation, so this one is made of counters.
+_LATENCY_BUCKET = _metric("request_seconds_bucket", "counter", "count", "model", "le")
+_LATENCY_SUM = _metric("request_seconds_sum", "counter", "s", "model")
+_LATENCY_COUNT = _metric("request_seconds_count", "counter", "count", "model")
+_DEPTH = _metric("queue_depth", "gauge", "count", "model")
+# Means only: three more histograms would make each model's counts come three times as late.
+_QUEUE_SUM = _metric("queue_seconds_sum", "counter", "s", "model")
+_QUEUE_COUNT = _metric("queue_seconds_count", "counter", "count", "model")
+_COMPUTE_SUM = _metric("compute_seconds_sum", "counter", "s", "model")
+_COMPUTE_COUNT = _metric("compute_seconds_count", "counter", "count", "model")
+_BATCH_SIZE_SUM = _metric("batch_size_sum", "counter", "count", "model")
+_BATCH_SIZE_COUNT = _metric("batch_size_count", "counter", "count", "model")
+
+
+class Series(NamedTuple):
+    metric: Metric
+    labels: tuple[str, ...] = ()
+
+
+Sample = tuple[Series, float]
+
+HEARTBEAT = Series(_metric("heartbeat_timestamp_seconds", "gauge", "s"))
+
+
+def gauges(report: Report) -> Iterator[Sample]:
+    yield Series(_READY), int(is_ready(report))
+    yield Series(_WORKERS), len(report["workers"])
+    for name, entry in report["models"].items():
+        model = name or NO_MODEL  # The frontend drops an empty label.
+        for state in get_args(State):
+            yield Series(_STATE, (model, state)), int(state == entry["state"])
+        yield Series(_BYTES, (model,)), entry.get("bytes", 0)
+        yield Series(_DEPTH, (model,)), entry["queued"]
+        if (seconds := entry.get("load_seconds")) is not None:
+            yield Series(_LOAD_SECONDS, (model,)), seconds
+
+
+def depths(by_model: Mapping[str, int]) -> Iterator[Sample]:
+    for model, depth in by_model.items():
+        yield Series(_DEPTH, (model,)), depth
+
+
+def load_totals(store: ModelStore) -> Iterator[Sample]:
+    """Since this worker began."""
+    for (name, kind), count in store.failure_counts().items():
+        yield Series(_FAILURES, (name or NO_MODEL, kind.value)), count
+    for name, slot in store.items():
+        if slot.spec and slot.spec.load == "lazy":
+            yield Series(_EVICTIONS, (name,)), slot.evictions
+
+
+def request_counts(tallies: Mapping[str, Tally]) -> Iterator[Sample]:
+    for model, tally in tallies.items():
+        for status, count in tally.statuses.items():
+            yield Series(_REQUESTS, (model, str(status))), count
+        if tally.buckets:
+            yield from _latency(model, tally)
+
+
+def batch_counts(by_model: Mapping[str, Batches]) -> Iterator[Sample]:
+    for model, totals in by_model.items():
+        yield Series(_QUEUE_SUM, (model,)), totals.queue_seconds
+        yield Series(_QUEUE_COUNT, (model,)), totals.requests
+        yield Series(_COMPUTE_SUM, (model,)), totals.compute_seconds
+        yield Series(_COMPUTE_COUNT, (model,)), totals.batches
+        yield Series(_BATCH_SIZE_SUM, (model,)), totals.requests
+        yield Series(_BATCH_SIZE_COUNT, (model,)), totals.batches
+
+
+def introductions(store: ModelStore) -> Iterator[Sample]:
+    """A zero for each counter. Of two workers that first name a metric at once, the frontend loses a line."""
+    yield Series(_FAILURES, (NO_MODEL, Kind.CONFIG_INVALID.value)), 0
+    yield Series(_REQUESTS, (NO_MODEL, "404")), 0
+    model = next(iter(store), None) or NO_MODEL
+    yield from _latency(model, Tally())
+    yield from batch_counts({model: Batches()})
+
+
+def _latency(model: str, tally: Tally) -> Iterator[Sample]:
+    # Widest first, so that a scrape between two lines never finds a bucket larger than the next.
+    for bound in reversed(_BOUNDS):
+        label = "+Inf" if bound == math.inf else str(float(bound))
+        yield Series(_LATENCY_BUCKET, (model, label)), tally.within(bound)
+    yield Series(_LATENCY_SUM, (model,)), tally.seconds
+    yield Series(_LATENCY_COUNT, (model,)), tally.buckets.total()

@@ -1,0 +1,178 @@
+"""One config that is followed while the worker runs: the archive's own, or a repository's."""
+
+import fcntl
+import logging
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loadbay.files.stamps import Stamp, stamp
+from loadbay.config.document import Document
+from loadbay.config.limits import MOST_BYTES
+from loadbay.config.parsing import parse_document, read_document, read_text
+from loadbay.config.urls import url_under
+from loadbay.failures import Failure, Kind, LoadError, human_bytes
+from loadbay.host.state_dir import write_whole
+from loadbay.files.downloads.remote_file import RemoteFile, download
+
+log = logging.getLogger("loadbay")
+
+# A file that is being written may parse, and lack models. So one that has shrunk must stay so for longer.
+_SHRUNK_SECONDS = 0.8
+_MEMORY_VERSION = 1
+
+
+class ConfigFile:
+    """`place` says where the file is and what it is called. `memory` keeps its last good entries."""
+
+    poll_seconds = 0.2
+
+    def __init__(self, place: Document, memory: Path | None, document: Document | None = None) -> None:
+        self._place, self._memory = place, memory
+        self.document = document
+        """The last version that could be used."""
+        self.problems: tuple[Failure, ...] = ()
+        """Why the file as it is now cannot."""
+        self._text = ""
+        self._seen: Stamp | None = None
+        self._seen_at, self._is_read = 0.0, False
+        self._remembered: Mapping[str, Any] | None = None
+
+    def read(self) -> bool:
+        """True if `document` or `problems` has changed."""
+        before = self.document, self.problems
+        try:
+            if (text := self._fetch()) != self._text or not self.document or not text:
+                self.document, self._text = self._parse(text), text
+            self.problems = ()
+        except LoadError as error:
+            self.problems = tuple(map(self._located, error.failures))
+        return self.document is not before[0] or self.problems != before[1]
+
+    def poll(self) -> bool:
+        """Read the file if it has changed, and has then stopped changing."""
+        if (now := stamp(self._place.path)) != self._seen:
+            self._seen, self._seen_at, self._is_read = now, time.monotonic(), False
+            return False
+        if self._is_read or not (now or self._text):
+            return False
+        is_doubtful = not now or now.size < len(self._text.encode()) or _has_writer(self._place.path)
+        if is_doubtful and time.monotonic() < self._seen_at + _SHRUNK_SECONDS:
+            return False
+        self._is_read = not _has_writer(self._place.path)
+        if self._is_read:
+            return self.read()
+        before, self.problems = self.problems, (self._invalid("A program is still writing it."),)
+        return self.problems != before
+
+    def last_good(self) -> Document | None:
+        """The entries that last worked, as an earlier worker stored them."""
+        with suppress(LoadError):
+            data = read_document(self._memory).data if self._memory else None
+            if isinstance(data, dict) and data.get("version") == _MEMORY_VERSION:
+                return replace(self._place, data={"models": data.get("models") or {}}, exists=True)
+        return None
+
+    def remember(self, entries: Mapping[str, Any]) -> None:
+        """The folder is private, since a URL may hold a password."""
+        if self._memory and entries != self._remembered:
+            self._remembered = entries
+            dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+            text = yaml.dump({"version": _MEMORY_VERSION, "models": entries}, Dumper=dumper, sort_keys=False)
+            try:
+                self._memory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                write_whole(self._memory, text.encode())
+            except OSError as error:
+                log.warning("loadbay: the last good state of %s cannot be kept: %s", self._place.name, error)
+
+    def owns(self, document: Document) -> bool:
+        return document.name == self._place.name
+
+    def _fetch(self) -> str:
+        return read_text(self._place.path)
+
+    def _parse(self, text: str) -> Document:
+        place = self._place
+        document = replace(
+            parse_document(place.path, text), label=place.label, host=place.host, url=place.url
+        )
+        had_models = not self.document or _models(self.document) is not None
+        if had_models and _models(document) is None:
+            hint = "To serve no models from it, write `models: {}`."
+            raise LoadError(self._invalid("It has no `models`, and may be half written.", hint))
+        if twice := [one for one in document.duplicates if one.keys == ("models",)]:
+            raise LoadError(
+                self._invalid(f"It has `models` twice, on lines {twice[0].first_line} and {twice[0].line}.")
+            )
+        if self._is_cut(text, document):
+            hint = "If it is whole, end it with a newline."
+            raise LoadError(self._invalid("It ends in the middle of a line, and may be half written.", hint))
+        return document
+
+    def _is_cut(self, text: str, document: Document) -> bool:
+        """It has lost its last newline, and with that the end of a line or some models."""
+        if not self._text.endswith("\n") or text.endswith(tuple("\n}]\"'")) or not self.document:
+            return False
+        if text.rpartition("\n")[2] in self._text.splitlines():
+            return False
+        return self._text.startswith(text) or bool(
+            set(_models(self.document) or ()) - set(_models(document) or ())
+        )
+
+    def _invalid(self, message: str, hint: str | None = None) -> Failure:
+        return Failure(Kind.CONFIG_INVALID, message, hint=hint, where=self._place.name)
+
+    def _located(self, failure: Failure) -> Failure:
+        _, colon, line = (failure.where or "").partition(":")
+        return replace(failure, where=self._place.name + colon + line)
+
+
+class RemoteConfigFile(ConfigFile):
+    poll_seconds = 2
+
+    def poll(self) -> bool:
+        return self.read()
+
+    def _fetch(self) -> str:
+        name, size = self._place.path.name, 0
+
+        def on_bytes(more: int) -> None:
+            nonlocal size
+            if (size := size + more) > MOST_BYTES:
+                raise LoadError(self._invalid(f"It is over the size limit of {human_bytes(MOST_BYTES)}."))
+
+        with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
+            download(
+                RemoteFile(url_under(self._place.url or "", name), name, None, ""),
+                Path(scratch, name),
+                on_bytes,
+            )
+            return read_text(Path(scratch, name))
+
+
+def _models(document: Document) -> Mapping[Any, Any] | None:
+    models = document.data.get("models") if isinstance(document.data, dict) else None
+    return models if isinstance(models, dict) else None
+
+
+def _has_writer(path: Path) -> bool:
+    """The kernel refuses a read lease on a file that is open for writing. False where it gives no leases."""
+    with suppress(OSError, AttributeError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # A writer's SIGIO would end the process.
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+    return False

@@ -1,0 +1,104 @@
+"""DeepSpeed's checkpoints.json, in which a user lists the files that hold a model's weights."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from loadbay.files.formats.json_file import JsonFile, read_json
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.models.llm.checks.checkpoints import Checkpoint, Shard, are_file_names, derive_checkpoint
+
+_REQUIRED = {"type": '"ds_model"', "checkpoints": '["model.safetensors"]', "version": "1.0"}
+_KEYS = (*_REQUIRED, "base_dir", "parallelization", "mp_size", "tp_size")
+_OR_REMOVE = "or remove `checkpoint`, and the shards are found for you"
+
+
+def find_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
+    """The shards that the model's `checkpoint` lists, or else those of its folder."""
+    if not spec.checkpoint:
+        return derive_checkpoint(folder)
+    for path in (spec.folder / spec.checkpoint, folder / spec.checkpoint):
+        if os.path.lexists(path):
+            return read_checkpoint(path, folder, spec.document.ranks)
+    message = f"{spec.checkpoint} does not exist."
+    hint = f"Add it to the archive, {_OR_REMOVE}."
+    raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint=hint, where=spec.where("checkpoint")))
+
+
+def read_checkpoint(path: Path, folder: Path, ranks: int) -> Checkpoint:
+    """Names are relative to `base_dir`, or else to the model's folder or the file's own."""
+    file = read_json(path)
+    failures = list(_key_problems(file))
+    listing, base_dir = file.data.get("checkpoints"), file.data.get("base_dir") or ""
+    groups = listing if isinstance(listing, dict) else {"tp": listing}
+    split, whole = groups.get("tp"), groups.get("non_tp") or []
+    if not (split and are_file_names(split) and are_file_names(whole) and are_file_names([base_dir or "."])):
+        if split == []:
+            message = "`checkpoints` is empty, so every weight would be left unset."
+            failures.append(
+                _at(file, "checkpoints", message, f"List the shards, {_OR_REMOVE}.", Kind.META_TENSOR)
+            )
+        elif not are_file_names([base_dir or "."]):
+            failures.append(_at(file, "base_dir", "`base_dir` should be a folder's name, in quotes.", None))
+        elif "checkpoints" in file.data:
+            message = '`checkpoints` should be a list of file names, or {"tp": [...], "non_tp": [...]}.'
+            failures.append(_at(file, "checkpoints", message, f"Correct it, {_OR_REMOVE}."))
+        raise LoadError(*failures)
+
+    names = [*split, *whole]
+    bases = [path.parent / base_dir, folder / base_dir] if base_dir else [folder, path.parent]
+    base = max(bases, key=lambda base: sum(os.path.lexists(base / name) for name in names))
+    shards: dict[str, Shard] = {}
+    repeats: Counter[str] = Counter()
+    for name in names:
+        shard = Shard(Path(os.path.normpath(base / name)), name, file.where(name, repeats[name]))
+        repeats[name] += 1
+        if shards.setdefault(str(shard.path), shard) is not shard:
+            hint = "Remove the repeat. It may stand where another shard was meant."
+            failures.append(
+                Failure(Kind.CONFIG_INVALID, f"{name} is listed twice.", hint=hint, where=shard.where)
+            )
+
+    if_split = tuple(_split_problems(file, len(split), ranks))
+    if isinstance(listing, dict):
+        raise LoadError(*failures, *if_split)
+    # Users also write "tp" above a list of whole shards, so only the files' tensors can show a split.
+    causes = if_split if file.data.get("parallelization", "pp") != "pp" else ()
+    return Checkpoint(tuple(shards.values()), file.where("checkpoints"), tuple(failures), causes)
+
+
+def _key_problems(file: JsonFile) -> Iterator[Failure]:
+    for key, example in _REQUIRED.items():
+        if key not in file.data:
+            yield _at(file, "", f"`{key}` is missing.", f'Add "{key}": {example}.')
+    if str(kind := file.data.get("type", "ds_model")).lower() not in ("ds_model", "bloom"):
+        message = f"`type` should be ds_model or bloom, not `{str(kind)[:80]}`."
+        yield _at(file, "type", message, 'Write "ds_model", which suits any Hugging Face model.')
+    for key in list(file.data)[:100]:
+        if key not in _KEYS:
+            message = f"DeepSpeed ignores `{key[:80]}`.{did_you_mean(key, _KEYS)}"
+            yield Failure(Kind.CONFIG_INVALID, message, severity="warning", where=file.where(key))
+
+
+def _split_problems(file: JsonFile, count: int, ranks: int) -> Iterator[Failure]:
+    key = next((key for key in ("mp_size", "tp_size") if key in file.data), "checkpoints")
+    size = count if key == "checkpoints" else file.data[key]
+    message = "These files are split by rank, and nothing could prove that they fill the model."
+    hint = "List the model's own shards: each rank reads only its slices of them."
+    yield _at(file, "checkpoints", message, hint, Kind.ARTIFACT_FORMAT)
+    if type(size) is not int or size < 1:
+        yield _at(file, key, f"`{key}` should be a whole number of ranks.", None)
+    elif count % size:
+        message = f"{count} files cannot be split for {size} ranks: DeepSpeed would silently skip some."
+        yield _at(file, key, message, f"List every rank's files, or correct `{key}`.", Kind.PARALLELISM)
+    elif size % ranks:
+        message = f"The files are split for {size} ranks, which the worker's {ranks} cannot share evenly."
+        yield _at(file, key, message, f"Set `nproc-per-node` to {size}.", Kind.PARALLELISM)
+
+
+def _at(
+    file: JsonFile, key: str, message: str, hint: str | None, kind: Kind = Kind.CONFIG_INVALID
+) -> Failure:
+    return Failure(kind, message, hint=hint, where=file.where(key))

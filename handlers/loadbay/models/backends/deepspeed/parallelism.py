@@ -1,0 +1,45 @@
+"""Whether the model can be split over the ranks that TorchServe starts."""
+
+from collections.abc import Iterator
+
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind
+from loadbay.models.llm.checks.architecture import Architecture
+from loadbay.models.llm.load_plan import Proof
+
+
+def check_launch(spec: ModelSpec) -> Iterator[Failure]:
+    document = spec.document
+    kind, torchrun = document.frontend("parallelType", "").lower(), document.frontend("torchrun", {})
+    asked = torchrun.get("nproc-per-node", document.frontend("parallelLevel", 1))
+    hint = "Set `parallelType: tp`."
+    if kind in ("pp", "pptp", "custom"):
+        message = f"DeepSpeed splits each layer, for which `parallelType` must be tp, not {kind}."
+        yield Failure(Kind.PARALLELISM, message, hint=hint, where=document.where("parallelType"))
+    elif kind != "tp" and type(asked) is int and asked > 1:
+        message = f"Without `parallelType`, TorchServe starts one process, not {asked}."
+        where = document.where("torchrun", "nproc-per-node") if torchrun else document.where("parallelLevel")
+        yield Failure(Kind.PARALLELISM, message, hint=hint, where=where)
+    if kind == "tp" and torchrun.get("nnodes", 1) != 1:
+        message, where = "A model's ranks must all be on one host.", document.where("torchrun", "nnodes")
+        yield Failure(Kind.PARALLELISM, message, hint="Remove `nnodes`.", where=where)
+
+
+def check_split(spec: ModelSpec, architecture: Architecture, proof: Proof) -> Iterator[Failure]:
+    ranks, kv_heads, family = spec.document.ranks, architecture.kv_heads, architecture.config.model_type
+    where = spec.document.where("torchrun", "nproc-per-node")
+    if not proof.has_twin:
+        message = f"No small twin of this {family} model could be built to try the faster ways of running it."
+        message += " It runs whole on rank 0, one request at a time."
+        hint = "The load compares the model itself with transformers' `generate`, and fails if they differ."
+        yield Failure(Kind.PARALLELISM, message, severity="warning", hint=hint)
+    elif ranks > 1 and not proof.split:
+        message = f"No split of a {family} model proved right on a small twin, so it runs whole on rank 0."
+        hint = "Unless another model here needs the ranks, remove `parallelType` and `torchrun`."
+        yield Failure(Kind.PARALLELISM, message, severity="warning", hint=hint, where=where)
+    elif ranks > kv_heads and architecture.number("num_attention_heads"):
+        message = (
+            f"The model has fewer key-value heads ({kv_heads}) than ranks, so each keeps the whole cache."
+        )
+        hint = f"Unless the weights need {ranks} ranks, set `nproc-per-node` to {kv_heads}."
+        yield Failure(Kind.PARALLELISM, message, severity="warning", hint=hint, where=where)
