@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from loadbay.models.backends.registry import named
 from loadbay.config import CONFIG_NAME, read_config
+from loadbay.models.backends.registry import named
 
 
 def private_bytes() -> int:

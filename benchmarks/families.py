@@ -16,12 +16,13 @@ import transformers
 import yaml
 
 from benchmarks.tiny_families import causal_families, save_tiny
+from loadbay.config import CONFIG_NAME
+from loadbay.engine.follower import start_ranks
+from loadbay.failures import errors, summary
 from loadbay.models.backends.deepspeed.loading import load
 from loadbay.models.backends.deepspeed.model_check import check_model
-from loadbay.config import CONFIG_NAME, read_config
-from loadbay.failures import errors, summary
 from loadbay.models.llm.engine import Engine
-from loadbay.engine.follower import start_ranks
+from tests.support.configs import read_config
 
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 TABLE_HEADING = "## The table\n"

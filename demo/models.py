@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from loadbay.config import CONFIG_NAME, read_config
 from loadbay.files.huggingface.hub import hub_name
 from loadbay.models.backends.transformers.folder import download
-from loadbay.config import CONFIG_NAME, read_config
 
 ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("LOADBAY_DEMO_CACHE") or ROOT / ".demo_cache")

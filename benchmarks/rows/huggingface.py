@@ -9,7 +9,7 @@ import yaml
 from benchmarks.plan import Plan
 from benchmarks.results import Result
 from benchmarks.workloads import TEXTS
-from tests import hf_models
+from tests.support import hf_models
 from tests.support.torchserve import serve
 
 MIB = 1 << 20

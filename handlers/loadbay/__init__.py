@@ -7,13 +7,13 @@ from loadbay.failures import Failure
 from loadbay.model import BadRequest, Model, Request, Response
 
 if TYPE_CHECKING:
+    from loadbay.frontends.torchserve.checks import check
     from loadbay.handler import MultiModelHandler
-    from loadbay.checks.offline import check
 
 __all__ = ["BadRequest", "Failure", "Model", "MultiModelHandler", "Request", "Response", "check"]
 
 # TorchServe's BaseHandler imports torch, which the commands must start without.
-_ON_FIRST_USE = {"MultiModelHandler": "loadbay.handler", "check": "loadbay.checks.offline"}
+_ON_FIRST_USE = {"MultiModelHandler": "loadbay.handler", "check": "loadbay.frontends.torchserve.checks"}
 
 
 def __getattr__(name: str) -> Any:

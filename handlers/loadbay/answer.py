@@ -1,7 +1,7 @@
 """What a client gets: bytes with a media type, a status and headers."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,16 @@ class Answer:
     phrase: str = ""
     """The status's reason phrase, where it is not the usual one."""
 
+    @property
+    def is_error(self) -> bool:
+        return self.status >= 400
+
+    def with_headers(self, headers: Mapping[str, str]) -> "Answer":
+        return Answer(self.body, self.media_type, self.status, {**self.headers, **headers}, self.phrase)
+
+    def all_headers(self) -> Mapping[str, str]:
+        return {"Content-Type": self.media_type, **self.headers} if self.media_type else self.headers
+
 
 class Counted(list[Any]):
     """The results for a list of texts, with the number of tokens that the model read for them."""
@@ -40,7 +50,15 @@ class CutText(str):
 
 
 def marked_truncated(answer: Answer) -> Answer:
-    return replace(answer, headers={**answer.headers, TRUNCATED_HEADER: "true"})
+    return answer.with_headers({TRUNCATED_HEADER: "true"})
+
+
+def joined(parts: Sequence[Answer], last: Answer) -> Answer:
+    """A stream as one answer, with the status and headers of its first error, or else of its first part."""
+    first = next((part for part in parts if part.is_error), None)
+    if not parts or (last.is_error and not first):
+        return last
+    return replace(first or parts[0], body=b"".join(part.body for part in [*parts, last]))
 
 
 def encode(result: Any) -> Answer:

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from loadbay.api.call import read_call
 from loadbay.api.router import Router
-from tests.support.archives import Archive, entry_of, eventually
+from loadbay.frontends.torchserve.rows import read_row
 from tests.files.downloads.test_downloads import certificate, site  # noqa: F401
+from tests.support.archives import Archive, entry_of, eventually
 
 ECHO = """
 def handle(rows, context):
@@ -156,7 +156,7 @@ def test_an_unknown_name_is_404_where_no_handler_would_get_it(client):
 
 def routed(client, envelope, row, properties):
     """The entry that a row goes to under this `service_envelope`, and the fields that its handler gets."""
-    name, pending = Router(client._handler._worker, envelope, "1.0").route(read_call(row, properties, "id"))
+    name, pending = Router(client._engine, envelope, "1.0").route(read_row(row, properties, "id")[0])
     return name, {one["name"]: one["value"] for one in pending.job.request.message.as_read()["parameters"]}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from loadbay.testing import Client
-from tests import hf_models
+from tests.support import hf_models
 from tests.support.archives import Archive
 
 TEXTS = ["abc", "de", "fghi"]

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loadbay
-from loadbay.config import read_config
-from loadbay.host import processors
 from loadbay.checks import cpus
+from loadbay.host import processors
+from tests.support.configs import read_config
 
 RANKS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"
 
@@ -44,7 +44,8 @@ def configure(archive, workers, more=""):
 )
 def test_threads_are_divided_among_workers_and_ranks(archive, host, allowed, quota, workers, ranks, threads):
     host(range(allowed), quota)
-    assert cpus.threads_each(configure(archive, workers, ranks)) == threads
+    deployed = configure(archive, workers, ranks).deployment.workers
+    assert cpus.threads_each(deployed.count * deployed.ranks) == threads
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import sys
 import pytest
 
 import loadbay
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.failures import errors
+from tests.support.configs import read_config
 
 ONE = "minWorkers: 1\nmaxWorkers: 1\n"
 TWO_GPUS = "parallelType: tp\ntorchrun: {nproc-per-node: 2, rdzv-backend: loadbay}\n"

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from loadbay.files.formats import stamps
+from loadbay.checks.models import check_model
+from loadbay.files import stamps
 from loadbay.files.formats.identify import Format, identify
 from loadbay.models.backends import operators, torchscript
 from loadbay.models.backends.registry import named
-from loadbay.checks.models import check_model
-from tests.support.scripted import CPU, rewritten
 from tests.support.entries import config_of
+from tests.support.scripted import CPU, rewritten
 
 OWN = "class: 'mine:Mine'"
 SAFETENSORS = save({"weight": torch.ones(8)})

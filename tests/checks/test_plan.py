@@ -3,15 +3,14 @@ import resource
 import psutil
 import pytest
 
+from loadbay.checks import plan
+from loadbay.checks.plan import FRONTEND_BYTES, WORKER_BYTES, Estimate, make_plan
 from loadbay.cli.plan_table import show_plan
+from loadbay.engine.lifecycle import ledger
+from loadbay.engine.lifecycle.ledger import Ledger
 from loadbay.host.gpus import frontend_gpu_count
 from loadbay.host.memory import Room
 from loadbay.host.processors import cpu_count
-from loadbay.frontends.torchserve.deployment import count_workers
-from loadbay.engine.lifecycle import ledger
-from loadbay.engine.lifecycle.ledger import Ledger
-from loadbay.checks import plan
-from loadbay.checks.plan import FRONTEND_BYTES, WORKER_BYTES, Estimate, make_plan
 from tests.support.entries import config_of
 
 FOUR = "minWorkers: 4\nmaxWorkers: 4"
@@ -65,15 +64,17 @@ def test_the_plan_names_the_models_that_do_not_fit(archive, monkeypatch, budget)
     ],
 )
 def test_workers_are_counted_as_torchserve_counts_them(archive, monkeypatch, head, count):
-    config = config_of(archive, head, a="path: a.pt")
-    assert count_workers(config).count == (count or frontend_gpu_count() or cpu_count())
+    def counted():
+        return config_of(archive, head, a="path: a.pt").deployment.workers.count
+
+    assert counted() == (count or frontend_gpu_count() or cpu_count())
     monkeypatch.setenv(
         "TS_CONFIG_FILE", str(archive.write("ts.properties", "default_workers_per_model = 5\r\n"))
     )
     monkeypatch.setenv("TS_DEFAULT_WORKERS_PER_MODEL", "7")
-    assert count_workers(config).count == (count or 5)
+    assert counted() == (count or 5)
     archive.write("ts.properties", "default_workers_per_model=5\nenable_envvars_config=True")
-    assert count_workers(config).count == (count or 7)
+    assert counted() == (count or 7)
 
 
 def test_a_refusal_has_this_configs_numbers(archive, monkeypatch):

@@ -14,7 +14,7 @@ WORKER = """
 import mmap, os, pathlib, sys
 group, folder = map(pathlib.Path, sys.argv[1:])
 (group / "cgroup.procs").write_text(str(os.getpid()))
-from loadbay.config import read_config
+from tests.support.configs import read_config
 from loadbay.checks.plan import Estimate
 from loadbay.engine.lifecycle.ledger import Ledger
 config = read_config(folder, "model-config.yaml", dict)

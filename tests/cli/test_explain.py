@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from loadbay.checks.explain.lines import BLOCK
 from loadbay.cli import app
 from loadbay.cli.server import torchserve
 from loadbay.failures import Failure, Kind
-from loadbay.checks.explain.lines import BLOCK
 from tests.support.torchserve import QUICK_START
 
 HANDLER = """

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from loadbay.cli import app
 from loadbay.cli.init import _scalar
-from loadbay.checks import inspect
+from tests.support.configs import inspect
 
 CONFIG = Path("model-config.yaml")
 

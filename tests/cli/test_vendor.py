@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 import loadbay
 from loadbay.cli import app
 from loadbay.cli.requirements import requirements
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
+from tests.support.configs import read_config
 
 MODELS = "models: {a: {path: a.pt}}"
 

@@ -6,8 +6,9 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from loadbay.config import read_config
 from loadbay.cli.json_schema import json_schema
+from loadbay.frontends.torchserve.key_checks import check_frontend
+from tests.support.configs import read_config
 
 MODELS = "models:\n  a: {path: a.pt}\n"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
@@ -122,7 +123,7 @@ def test_a_thousand_models_fit(archive):
 @example("[a?b]")
 def test_what_we_accept_the_workers_own_parser_accepts(archive, text):
     config = read(archive, f"{MODELS}x: {text}".encode())
-    list(config.other_failures())
+    assert all(one.message for one in [*config.other_failures(), *check_frontend(config.document)])
     if config.document.root:
         yaml.safe_load(f"{MODELS}x: {text}")
     else:

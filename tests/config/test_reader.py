@@ -3,7 +3,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadbay.config import ModelSpec, Settings, read_config
+from loadbay.config import ModelSpec, Settings
+from tests.support.configs import read_config
 
 CLEAN = """\
 minWorkers: 1

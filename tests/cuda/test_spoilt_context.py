@@ -32,7 +32,7 @@ CLASSES = """
 # The test client has no frontend to start another worker, so the worker notes the restart and stays.
 REPORT = """
         import json
-        restarts = client._handler._worker._restart_at is not None
+        restarts = client._engine._manager.needs_restart
         models = client.get("_status").json()["models"]
         kinds = {name: [one["kind"] for one in model["failures"]] for name, model in models.items()}
         print(json.dumps([status, restarts, {name: found for name, found in kinds.items() if found}]))
@@ -128,4 +128,4 @@ def test_spoilt_child_restarts_and_its_neighbours_go_on(archive, configure):
         name: [one["kind"] for one in entry_of(client, name)["failures"]] for name in ("table", "via", "net")
     }
     assert kinds == {"table": ["device_unavailable"], "via": [], "net": []}
-    assert client._handler._worker._restart_at is None
+    assert not client._engine._manager.needs_restart

@@ -44,7 +44,7 @@ def test_gpu_that_is_assigned_but_hidden_leaves_a_model_on_the_cpu(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     said = fresh_process("""
         from unittest.mock import patch
-        with patch("loadbay.frontends.torchserve.in_process.first_gpu_id", lambda: 0), Client(archive.folder) as assigned:
+        with patch("loadbay.testing.first_gpu_id", lambda: 0), Client(archive.folder) as assigned:
             print(entry_of(assigned, "net")["device"], assigned.post("net", json=[[1, 2]]).json())
     """)
     assert said == "cpu [[2.0, 4.0]]"

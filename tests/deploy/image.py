@@ -16,8 +16,8 @@ import psutil
 from packaging.utils import canonicalize_name
 
 from loadbay.cli.ports import Ports
-from tests.support.archives import eventually
 from tests.deploy.dockerfile import PINS, ROOT, last, stages, variables
+from tests.support.archives import eventually
 
 SYSTEM_PATH = "/usr/bin:/bin"
 CUDA = re.compile("nvidia-.*|cuda-.*|triton")  # A CUDA torch pins these itself.

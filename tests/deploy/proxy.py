@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import requests
 
 from loadbay.cli.ports import LOOPBACK, Ports
-from tests.support.archives import eventually
 from tests.deploy.dockerfile import ROOT
+from tests.support.archives import eventually
 
 CONFIG = ROOT / "deploy/proxy/haproxy.cfg"
 HAPROXY, DNSMASQ = (

@@ -19,9 +19,9 @@ from packaging.utils import canonicalize_name
 
 from demo import models
 from loadbay.cli.archiver import pack
-from tests.support.archives import eventually
 from tests.deploy.dockerfile import PINS, ROOT, last
 from tests.deploy.image import CUDA, NETWORK, SYSTEM_PATH, Image, hand_over, link
+from tests.support.archives import eventually
 
 SERVICES = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
 POD = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["spec"]["template"]["spec"]

@@ -19,9 +19,9 @@ import yaml
 
 from loadbay.cli.archiver import pack
 from loadbay.cli.ports import Ports
-from tests import llms
-from tests.support.archives import Archive, eventually, scaler
 from tests.deploy.proxy import CONFIG, DNSMASQ, HAPROXY, KEY, proxy
+from tests.support import llms
+from tests.support.archives import Archive, eventually, scaler
 from tests.support.torchserve import serve_archive
 from tests.support.traffic import traffic
 

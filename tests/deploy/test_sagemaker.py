@@ -8,8 +8,8 @@ import requests
 
 from loadbay.cli.programs import environment
 from loadbay.cli.server import torchserve
-from tests.support.archives import Archive, failure_of
 from tests.deploy.dockerfile import ROOT
+from tests.support.archives import Archive, failure_of
 from tests.support.torchserve import QUICK_START, RunningServer
 
 # The toolkit's settings that bear on a request. Its handler must lose to the one in the archive's manifest.

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from loadbay.cli.ports import Ports
-from loadbay.config import read_config
+from tests.support.configs import read_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

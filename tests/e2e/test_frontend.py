@@ -18,10 +18,10 @@ from typer.testing import CliRunner
 
 from loadbay.cli import app
 from loadbay.cli.archiver import pack
-from loadbay.config import read_config
+from loadbay.frontends.torchserve.deployment import derive_timeouts
 from loadbay.host.properties import parse_properties
-from loadbay.frontends.torchserve.server_settings import derive_timeouts
 from tests.support.archives import Archive, entry_of, eventually
+from tests.support.configs import read_config
 from tests.support.grpc_client import GrpcClient, floats, infer, read_bytes, texts, tritons_stub
 from tests.support.torchserve import serve
 

@@ -12,7 +12,7 @@ import pytest
 import requests
 from pydantic import BaseModel, Field
 
-from tests import hf_models
+from tests.support import hf_models
 from tests.support.archives import Archive, eventually
 from tests.support.grpc_client import GrpcClient
 from tests.support.llms import tiny, tool_caller

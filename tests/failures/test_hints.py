@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import loadbay
+from loadbay.checks.explain import explain_log
 from loadbay.engine.crash.crash_report import child_death
 from loadbay.failures import diagnose, recognise
-from loadbay.checks.explain import explain_log
 
 TOO_NEW = "cannot import name 'is_tf_available' from 'transformers.utils'"
 

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadbay.failures import Kind, diagnose, recognise
 from loadbay.checks.explain import explain_log
+from loadbay.failures import Kind, diagnose, recognise
 from loadbay.failures.signatures import SIGNATURES
 
 HERE = Path(__file__).parent

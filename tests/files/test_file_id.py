@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from loadbay.host import file_id as module
+from loadbay.files import file_id as module
 from loadbay.files.file_id import file_id
 
 

@@ -10,9 +10,9 @@ import loadbay
 import loadbay.testing
 from loadbay import BadRequest, Failure, Model, MultiModelHandler, Request
 from loadbay.testing import Client, Reply
-from tests.support.archives import WARMUP
 from tests.release import fields
 from tests.release.command import loadbay_command
+from tests.support.archives import WARMUP
 
 KINDS = """
     config_invalid version_mismatch dependency_missing artifact_missing artifact_corrupt artifact_format

@@ -6,13 +6,13 @@ import pytest
 import requests
 
 import loadbay
-from loadbay.config import read_config
 from loadbay.engine.crash.marks import Marks, mark_of
 from loadbay.failures import Failure, Kind
-from tests.support.archives import WARMUP, Archive, eventually, failure_of
-from tests.support.prometheus import PROMETHEUS, scrape
 from tests.release import fields, stored
 from tests.release.command import loadbay_command
+from tests.support.archives import WARMUP, Archive, eventually, failure_of
+from tests.support.configs import read_config
+from tests.support.prometheus import PROMETHEUS, scrape
 from tests.support.torchserve import TIMEOUT, serve_archive
 
 ROW, DOUBLED, TRIPLED = [[1, 2]], [[2, 4]], [[3, 6]]

@@ -4,8 +4,9 @@ import torch
 import transformers
 import yaml
 
+from loadbay.config import CONFIG_NAME
 from loadbay.models.backends.deepspeed.loading import load
-from loadbay.config import CONFIG_NAME, read_config
+from tests.support.configs import read_config
 
 PROMPTS = {1: [5, 9, 200, 31, 7, 7, 80, 3, 11, 150, 42], 2: [17], 3: [99, 98, 97, 4]}
 

@@ -1,7 +1,7 @@
 """Configs from one-line entries, and packages that are really on the path."""
 
 from loadbay.files.formats.identify import discover
-from loadbay.config import read_config
+from tests.support.configs import read_config
 
 
 def config_of(archive, head="", **models):

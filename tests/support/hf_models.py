@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from PIL import Image
 
-from tests import llms
+from tests.support import llms
 
 SPEECH = Path(__file__).with_name("speech.wav")  # "The weather is nice today.", synthesised at 16 kHz
 _VOCABULARY = [

@@ -14,7 +14,7 @@ from loadbay.host.neuron import inventory
 
 HARDWARE = os.environ.get("LOADBAY_TEST_NEURON") == "hardware"
 EXAMPLE = Path(__file__).parents[2] / "configs/neuron"
-STANDIN = Path(__file__).with_name("standin")
+STANDIN = Path(__file__).with_name("neuron_standin")
 
 standin_only = pytest.mark.skipif(HARDWARE, reason="a real runtime cannot be made to fail in this way")
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from loadbay.files.formats.identify import discover
-from loadbay.config import read_config
+from tests.support.configs import read_config
 
 CPU = torch.device("cpu")
 

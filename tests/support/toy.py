@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from loadbay.failures import Kind
 from loadbay.files.formats.file_faults import fault
 from loadbay.models.backends.base import Backend, Estimate
-from loadbay.failures import Kind
 
 MAGIC = b"TOY\n"
 closed = []

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from loadbay.api.catalog import Listed
+from loadbay.config import ModelSpec
 from loadbay.files.formats.manifest import MANIFEST
 from loadbay.files.stamps import stamp, until_changed
 from loadbay.models.backends.handler.folder import Described, describe_archive, is_packed, top_of
-from loadbay.config import ModelSpec
-from loadbay.engine.lifecycle.store import Slot
 
 
 class Release(NamedTuple):
@@ -16,20 +16,20 @@ class Release(NamedTuple):
     version: str
 
 
-def members(name: str, models: Mapping[str, Slot]) -> Iterator[str]:
+def members(name: str, models: Mapping[str, Listed]) -> Iterator[str]:
     """The model itself, or those behind a split."""
-    if weights := models[name].weights:
+    if weights := models[name].split:
         for member in weights:
             yield from members(member, models)
     else:
         yield name
 
 
-def is_handler(slot: Slot) -> bool:
+def is_handler(slot: Listed) -> bool:
     return bool(slot.spec and slot.spec.task == "handler")
 
 
-def releases(own: list[str], models: Mapping[str, Slot]) -> Iterator[tuple[str, Release | None]]:
+def releases(own: list[str], models: Mapping[str, Listed]) -> Iterator[tuple[str, Release | None]]:
     """These handlers, and then the other entries of their archives' names."""
     archives = set()
     for name in own:
@@ -41,12 +41,12 @@ def releases(own: list[str], models: Mapping[str, Slot]) -> Iterator[tuple[str, 
             yield name, release
 
 
-def _release_of(slot: Slot) -> Release | None:
+def _release_of(slot: Listed) -> Release | None:
     """What serves, or else what a request would load. None while that cannot be read."""
     if not slot.spec or not is_handler(slot):
         return None
-    if slot.revision and "version" in slot.revision.facts:
-        return Release(slot.revision.facts["archive"], slot.revision.facts["version"])
+    if "version" in slot.facts:
+        return Release(slot.facts["archive"], slot.facts["version"])
     return _on_disk(slot.spec)
 
 

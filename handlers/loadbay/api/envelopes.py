@@ -12,13 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 import orjson
-from ts.service import Service
-from ts.torch_handler.request_envelope.base import BaseEnvelope
 
 from loadbay.answer import TRUNCATED_HEADER, Answer, marked_truncated
+from loadbay.api.call import Call
 from loadbay.config import ModelSpec
 from loadbay.model import BadRequest, Request
-from loadbay.api.call import Call
 from loadbay.models.tasks.bodies import BODY_FIELDS, UNTYPED
 from loadbay.models.tasks.fields import known_fields
 from loadbay.models.tasks.formats.oip import JSON_LENGTH, check_fields
@@ -29,16 +27,6 @@ _NO_CONTENTS = (
     "An input has no data. TorchServe's frontend drops `raw_input_contents`, and FP16 and BF16 inputs. "
     "Put the values in each input's `contents`."
 )
-
-
-def take_over_envelope(service: Service | None) -> str | None:
-    """Take TorchServe's envelope off the handler, and return its name."""
-    if not service or not isinstance(
-        wrapper := getattr(service._entry_point, "__self__", None), BaseEnvelope
-    ):
-        return None
-    service._entry_point = wrapper._handle_fn
-    return type(wrapper).__module__.rpartition(".")[2]
 
 
 class Envelope(ABC):
@@ -75,12 +63,12 @@ class Envelope(ABC):
 def find_envelope(call: Call, name: str | None, version: str) -> Envelope | None:
     """`name` is the server's `service_envelope`, and `version` the archive's."""
     data = _json_object(request := call.request)
-    if call.transport == "oip" and data:
+    if call.protocol == "oip" and data:
         return Tensors(request, data, None)
     if name in ("json", "kserve") and "instances" in data:
         return Instances(request, data)
     if name == "kservev2" and _are_tensors(data.get("inputs")):
-        return Tensors(request, data, {"id": _id_of(data) or call.sent[2], "model_version": version})
+        return Tensors(request, data, {"id": _id_of(data) or call.id, "model_version": version})
     return None
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from http import HTTPStatus
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from loadbay.answer import Answer
 from loadbay.failures.request_errors import RequestError
@@ -21,6 +18,18 @@ if TYPE_CHECKING:
 Outcome = Answer | BadRequest | RequestError
 
 
+class Listener(Protocol):
+    is_streamed: bool
+
+    def add_part(self, job: Job, part: Answer) -> bool:
+        """Waits while the client is too far behind. False if the answer has become too long."""
+
+    def add_tokens(self, job: Job, text: bytes) -> None:
+        """Never waits, since other generations share the thread."""
+
+    def job_has_ended(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Job:
     model: str
@@ -30,39 +39,17 @@ class Job:
     version: str | None = None
     """Of an existing archive, if the URL names one. Another may replace it while the job waits."""
     arrived: float = field(default_factory=time.monotonic)
-    parts: deque[Answer] = field(default_factory=deque)
-    """What may be sent before the outcome. They are all here by the time that there is one."""
+    listener: Listener = field(init=False, repr=False)
     outcome: Outcome | None = None
+    parts: list[Answer] = field(default_factory=list)
+    """Those of its answer that could not be sent early."""
+    has_parts: bool = False
+    """Some of its answer exists, so it cannot be run again."""
     is_generating: bool = False
+    wants_tokens: bool = False
+    """A plain generation gives its text in parts, and not only at its end."""
     media_type: str = "application/json"
     """Of a generation's answer."""
     answered_by: Mapping[str, str] = field(default_factory=dict)
     """The response headers that name the model and the revision that ran it."""
     runs: int = 0
-    is_streamed: bool = False
-    """Its parts are sent as they come, and not gathered into one answer."""
-    wants_tokens: bool = False
-    """A plain generation gives its text in parts, and not only at its end."""
-    most_bytes: float = math.inf
-    """How much can be sent at once."""
-    added_bytes: int = 0
-    taken_bytes: int = 0
-
-    @property
-    def unsent_bytes(self) -> int:
-        return self.added_bytes - self.taken_bytes
-
-    def add_part(self, part: Answer) -> None:
-        if part.status >= HTTPStatus.BAD_REQUEST:  # The frontend would hang up after that status.
-            self.is_streamed = False
-        self.added_bytes += len(part.body)
-        self.parts.append(part)
-
-    def take_parts(self) -> Answer | None:
-        """The parts so far as one, with the status and headers of the first error, or else of the first."""
-        if not (taken := [self.parts.popleft() for _ in range(len(self.parts))]):
-            return None
-        body = b"".join(part.body for part in taken)
-        self.taken_bytes += len(body)
-        errors = (part for part in taken if part.status >= HTTPStatus.BAD_REQUEST)
-        return replace(next(errors, taken[0]), body=body)

@@ -1,20 +1,19 @@
-"""A request from its routing until its response has been sent."""
+"""The jobs that a call has become, and how their outcomes make its answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import cast
 
-from loadbay.answer import Answer
-from loadbay.failures.request_errors import RequestError
-from loadbay.model import BadRequest
+from loadbay.answer import Answer, joined
 from loadbay.api.job import Job, Outcome
 from loadbay.api.responses import inference_failure
+from loadbay.failures.request_errors import RequestError
+from loadbay.model import BadRequest
 
 EVENT_STREAM = "text/event-stream"
 
-DescribeError = Callable[[Exception, bool], Answer]
-"""Takes an error, and whether the response has begun."""
+DescribeError = Callable[[Exception], Answer]
 
 
 @dataclass(eq=False)
@@ -23,48 +22,33 @@ class Pending:
     describe_error: DescribeError
     rewrite: Callable[[Answer], Answer] | None = None
     """For a route whose answer has another form than the model's own. It may raise as a model does."""
-    has_begun: bool = False
-    """Its status and headers have been sent."""
 
     @property
     def jobs(self) -> Sequence[Job]:
         return (self.job,)
 
     @property
-    def is_done(self) -> bool:
-        return self.job.outcome is not None
+    def can_stream(self) -> bool:
+        return not self.rewrite
 
-    @property
-    def has_error_events(self) -> bool:
-        """OpenAI's streams have a way of their own to end with an error."""
-        return self.job.is_generating and self.job.media_type.startswith(EVENT_STREAM)
-
-    def labelled(self, answer: Answer) -> Answer:
-        headers = {**answer.headers, **self.job.answered_by}
-        return Answer(answer.body, answer.media_type, answer.status, headers, answer.phrase)
-
-    def last(self) -> Answer:
-        """Once it is done: the whole response, or the rest of one that has begun."""
+    def answer(self) -> Answer:
+        """Once every job has its outcome."""
         outcome = cast(Outcome, self.job.outcome)
-        if self.rewrite:
-            return self._rewritten(self.rewrite, outcome)
-        parts = self.job.take_parts()
-        if isinstance(outcome, Answer):
-            if not parts or outcome.status >= HTTPStatus.BAD_REQUEST > parts.status:
-                return outcome
-            return replace(parts, body=parts.body + outcome.body)
-        error = self.describe_error(outcome, self.has_begun)
-        if self.has_begun and self.has_error_events:
-            return replace(error, body=(parts.body if parts else b"") + error.body, media_type=EVENT_STREAM)
-        return error
-
-    def _rewritten(self, rewrite: Callable[[Answer], Answer], outcome: Outcome) -> Answer:
         if not isinstance(outcome, Answer):
-            return self.describe_error(outcome, False)
+            return self.describe_error(outcome)
+        whole = joined(self.job.parts, outcome)
+        if not self.rewrite or whole.is_error:
+            return whole
         try:
-            return rewrite(outcome) if outcome.status == HTTPStatus.OK else outcome
+            return self.rewrite(whole) if whole.status == HTTPStatus.OK else whole
         except (BadRequest, RequestError) as error:
-            return self.describe_error(error, False)
+            return self.describe_error(error)
+
+    def error_event(self, answer: Answer) -> bytes:
+        """OpenAI's streams have a way of their own to end with an error."""
+        if answer.is_error and self.job.is_generating and self.job.media_type.startswith(EVENT_STREAM):
+            return event(answer.body)
+        return b""
 
 
 class Gathered(Pending):
@@ -74,19 +58,19 @@ class Gathered(Pending):
         self, jobs: Sequence[Job], describe_error: DescribeError, close: Callable[[Sequence[Answer]], Answer]
     ) -> None:
         super().__init__(jobs[0], describe_error)
-        self._each, self._close = [Pending(job, describe_error) for job in jobs], close
+        self._jobs, self._close = jobs, close
 
     @property
     def jobs(self) -> Sequence[Job]:
-        return [one.job for one in self._each]
+        return self._jobs
 
     @property
-    def is_done(self) -> bool:
-        return all(one.is_done for one in self._each)
+    def can_stream(self) -> bool:
+        return False
 
-    def last(self) -> Answer:
-        answers = [one.last() for one in self._each]
-        if failed := [one for one in answers if one.status >= HTTPStatus.BAD_REQUEST]:
+    def answer(self) -> Answer:
+        answers = [Pending(job, self.describe_error).answer() for job in self._jobs]
+        if failed := [one for one in answers if one.is_error]:
             return failed[0]
         try:
             return self._close(answers)
@@ -96,3 +80,8 @@ class Gathered(Pending):
 
 Routed = tuple[str | None, Answer | Pending]
 """The model under which a request is counted, or `None` for a question about the server, and its answer."""
+
+
+def event(data: bytes) -> bytes:
+    """One server-sent event."""
+    return b"data: " + data + b"\n\n"

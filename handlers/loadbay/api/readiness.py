@@ -1,8 +1,8 @@
 """The answer to `_ready`."""
 
 from loadbay.answer import Answer
-from loadbay.api.responses import json_response, load_failure, not_found, still_loading
 from loadbay.api.report import Report, is_ready, unready
+from loadbay.api.responses import json_response, load_failure, not_found, still_loading
 
 # Probes read little. `_status` has every failure.
 _MOST_FAILURES = 20

@@ -6,7 +6,8 @@ from typing import Any
 
 Report = dict[str, Any]
 
-_BEST_TO_WORST = ("idle", "ready", "loading", "failed")
+STATES = ("idle", "ready", "loading", "failed")
+"""From the best to the worst."""
 _CAN_ANSWER = ("ready", "idle")
 
 
@@ -54,7 +55,7 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
     """The entry with the worst state, and the warnings, isolation, replicas and evictions of every worker."""
     if workers == 1:
         return {**entries[0], "queued": 0}
-    merged = {**max(entries, key=lambda entry: _BEST_TO_WORST.index(entry["state"])), "queued": 0}
+    merged = {**max(entries, key=lambda entry: STATES.index(entry["state"])), "queued": 0}
     if len(entries) < workers and merged["state"] in _CAN_ANSWER:  # Some worker has yet to see an edit.
         merged |= {"state": "loading", "new": True}
     if len(revisions := {entry["revision"] for entry in entries if "revision" in entry}) > 1:

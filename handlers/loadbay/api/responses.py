@@ -42,6 +42,15 @@ def inference_failure(message: str) -> Answer:
     return error_answer(500, "InferenceFailure", message)
 
 
+def within_limit(answer: Answer, max_bytes: float) -> Answer:
+    if len(answer.body) <= max_bytes:
+        return answer
+    return inference_failure(
+        f"The response is {len(answer.body)} bytes, over the server's limit of {max_bytes}. "
+        "Raise its max_response_size, or ask for less."
+    )
+
+
 def error_response(error: Exception) -> Answer:
     """For a `BadRequest` or a `RequestError`."""
     if not isinstance(error, RequestError):

@@ -3,14 +3,15 @@
 from functools import partial
 
 from loadbay.answer import Answer, error_answer
-from loadbay.failures import listed
-from loadbay.model import BadRequest
-from loadbay.api.job import Job
 from loadbay.api.archive_versions import is_handler, members, releases
 from loadbay.api.call import FORM_ADVICE, Call
+from loadbay.api.catalog import Catalog
 from loadbay.api.envelopes import Envelope, Tensors, find_envelope, model_in_json
+from loadbay.api.handler_rows import as_row, with_body, without_model_field
+from loadbay.api.job import Job
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.openai.routes import OpenAI
+from loadbay.api.page import status_page
 from loadbay.api.pending import Gathered, Pending, Routed
 from loadbay.api.readiness import readiness
 from loadbay.api.responses import (
@@ -22,29 +23,26 @@ from loadbay.api.responses import (
     not_found,
     still_loading,
 )
-from loadbay.engine.engine import Worker
-from loadbay.engine.status.activity import live_report
-from loadbay.api.page import status_page
 from loadbay.api.traffic import NO_MODEL
+from loadbay.failures import listed
+from loadbay.model import BadRequest
 
 
 class Router:
-    def __init__(self, worker: Worker, envelope: str | None, version: str) -> None:
+    def __init__(self, catalog: Catalog, envelope: str | None, version: str) -> None:
         self._envelope, self._version = envelope, version
-        self._worker, self._models, self._openai = worker, worker.manager.store, OpenAI(worker)
+        self._catalog, self._models, self._openai = catalog, catalog.models, OpenAI(catalog)
 
     def route(self, call: Call) -> Routed:
         match call.route.split("/", 1):
             case ["_status"]:
-                return None, json_response(live_report(self._worker.status, self._worker.traffic))
-            case ["_ui"] if self._worker.config.settings.ui:
-                return None, self._page()
+                return None, json_response(self._catalog.report())
+            case ["_ui"] if self._catalog.settings.ui:
+                return None, status_page(self._catalog.report(), self._catalog.activities())
             case ["_ui"]:
                 return None, no_route(call.route, ["_status", "_ready", *self._models])
-            case ["_ready"]:
-                return None, readiness(self._worker.status.report())
-            case ["_ready", name]:
-                return None, readiness(self._worker.status.report(), name)
+            case ["_ready", *name]:
+                return None, readiness(self._catalog.report(), *name)
             case ["v1", *_] if self._models:
                 return self._openai.answer(call)
             case ["v1", *_]:
@@ -60,8 +58,9 @@ class Router:
 
     def _choose(self, call: Call) -> tuple[str | None, Call, Envelope | None]:
         """The model's name, the call without a part of its body that made the choice, and its envelope."""
-        outside = call.route or call.names.header
-        otherwise = outside or call.names.attribute or self._default_model()
+        names = call.names
+        outside = call.route or names.header
+        otherwise = outside or names.attribute or self._default_model()
         is_for_handler = self._is_for_handler(otherwise)
         if outside:
             return outside, call, None if is_for_handler else self._open_envelope(call)
@@ -71,23 +70,23 @@ class Router:
             if not is_for_handler:
                 raise
             envelope = None  # The handler has TorchServe's own envelope around it, which is the judge.
-        if named := call.names.field:
+        if named := names.field:
             if is_for_handler and (named == otherwise or named not in self._models):
                 return otherwise, call, envelope
-            return named, call.without_model_field(), envelope
+            return named, without_model_field(call), envelope
         named, rest = model_in_json(call.request)
         if named and named != otherwise:
             if named in self._models:
-                return named, call.with_body(rest), envelope
+                return named, with_body(call, rest), envelope
             if not self._runs_users_code(otherwise):  # To such code, `model` may be data.
                 return named, call, envelope
-        if envelope and envelope.model and not call.names.attribute:
+        if envelope and envelope.model and not names.attribute:
             # A client of several models names each, and a handler would take that input for one more tensor.
             is_choice = envelope.model != otherwise or (
                 isinstance(envelope, Tensors) and len(self._models) > 1
             )
             if not is_for_handler or (is_choice and envelope.model in self._models):
-                return envelope.model, call.with_body(envelope.rest), envelope
+                return envelope.model, with_body(call, envelope.rest), envelope
         return otherwise, call, envelope
 
     def _is_for_handler(self, route: str | None) -> bool:
@@ -102,7 +101,7 @@ class Router:
         return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
 
     def _open_envelope(self, call: Call) -> Envelope | None:
-        may_be_enveloped = self._envelope or call.transport == "oip"
+        may_be_enveloped = self._envelope or call.protocol == "oip"
         return find_envelope(call, self._envelope, self._version) if may_be_enveloped else None
 
     def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
@@ -114,7 +113,7 @@ class Router:
             return NO_MODEL, not_found(route, self._models)
         if "/" in route:
             return self._predict_with_version(route, call)
-        name = self._worker.manager.member_for(route)
+        name = self._catalog.resolve(route)
         if is_handler(slot := self._models[name]):
             return _to_handler(name, call, "")
         if call.wants_explanation:
@@ -132,7 +131,7 @@ class Router:
         """As under TorchServe, an existing archive's name is followed by its version and then a path."""
         name, _, rest = route.partition("/")
         version, _, url_path = rest.partition("/")
-        drawn = self._worker.manager.member_for(name)
+        drawn = self._catalog.resolve(name)
         behind = dict.fromkeys([drawn, *members(name, self._models)])
         if not (own := [one for one in behind if is_handler(self._models[one])]):
             return NO_MODEL, not_found(route, self._models)
@@ -152,26 +151,21 @@ class Router:
         # Only a load can tell the version of an archive that is damaged, or is not downloaded yet.
         if self._models[unread[0]].state == "failed":
             return _to_handler(unread[0], call, url_path, version)
-        self._worker.manager.load([one for one in unread if self._models[one].state == "idle"])
+        self._catalog.load([one for one in unread if self._models[one].state == "idle"])
         return unread[0], still_loading(unread)
 
     def _no_models(self) -> Answer:
-        return load_failure(self._worker.status.own_report()["failures"])
+        return load_failure(self._catalog.report()["failures"])
 
     def _default_model(self) -> str | None:
-        return next(iter(self._models)) if len(self._models) == 1 else self._worker.default
-
-    def _page(self) -> Answer:
-        budget = self._worker.config.settings.memory_budget
-        page, headers = status_page(self._models, self._worker.status, self._worker.traffic, budget)
-        return Answer(page, "text/html; charset=utf-8", headers=headers)
+        return next(iter(self._models)) if len(self._models) == 1 else self._catalog.settings.default
 
 
 def _to_handler(name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
-    return name, Pending(Job(name, call.as_row(url_path), version=version), partial(_describe_error, call))
+    return name, Pending(Job(name, as_row(call, url_path), version=version), partial(_describe_error, call))
 
 
-def _describe_error(call: Call, error: Exception, has_begun: bool) -> Answer:
+def _describe_error(call: Call, error: Exception) -> Answer:
     if isinstance(error, BadRequest) and call.form_encoded:
         return bad_request(f"{error} {FORM_ADVICE}")
     return error_response(error)

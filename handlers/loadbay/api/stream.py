@@ -5,11 +5,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from loadbay.answer import Answer, CutText, marked_truncated
+from loadbay.model import BadRequest
 
 if TYPE_CHECKING:
-    from loadbay.models.llm.generation import Prompt
     from loadbay.model import Request
+    from loadbay.models.llm.generation import Prompt
     from loadbay.models.tasks.text_generation import TextGeneration
+
+
+class SkipsClass(BadRequest):
+    """A route that only generates was asked for a model whose class has steps of its own."""
+
+    @classmethod
+    def of(cls, name: str) -> "SkipsClass":
+        return cls(f"This route would skip the steps of {name}'s class. Call BASE/{name}.")
 
 
 class Stream(ABC):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from operator import sub
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 NO_MODEL = "_none"
 """Stands for every name that is not in the config, so that a client cannot add to what is kept."""
@@ -32,6 +32,27 @@ class Batches(NamedTuple):
 
 
 _NO_BATCHES = Batches()
+
+
+class Activity(TypedDict):
+    """What each worker shares beyond its models' states."""
+
+    archive: str
+    requests: list[Row]
+    batches: dict[str, Sequence[float]]
+    """The fields of each model's `Batches`."""
+    depths: dict[str, int]
+    loads: dict[str, tuple[tuple[float, float | None], str]]
+    """When each model's last load began and ended, and its state."""
+    load_failures: list[tuple[str, str, int]]
+    """Counts by model and kind."""
+    evictions: dict[str, int]
+    weights: dict[str, int]
+    """What each loaded model takes of `memory_budget`."""
+    budget: int | None
+    capacity: int
+    """The bytes that the host has for models."""
+    isolated_by_config: list[str]
 
 
 class Traffic:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from loadbay.files.formats.manifest import MANIFEST
-from loadbay.files.formats.python_source import entry_point_problem, handler_module, locate, read_source
 from loadbay.config import Config
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.formats.manifest import MANIFEST
+from loadbay.files.formats.python_source import entry_point_problem, handler_module, locate, read_source
 
 _USE_MULTI_HANDLER = "Give the archiver loadbay's multi_handler.py as --handler, as `loadbay pack` does."
 

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from loadbay.config import Config
 from loadbay.failures import Failure, Kind
 from loadbay.host.processors import allowed_cpus, cores, cpu_count
-from loadbay.frontends.torchserve.deployment import count_workers
 
 
-def threads_each(config: Config) -> int:
+def threads_each(processes: int) -> int:
     """One for each physical core of a process's share, since a core's second thread slows matrix work."""
-    workers = count_workers(config)
     usable = min(cpu_count(), len(cores(allowed_cpus())))
-    return max(1, usable // (workers.count * workers.ranks))
+    return max(1, usable // processes)
 
 
 def cpus_of_rank(rank: int, ranks: int, by_core: Sequence[Sequence[int]]) -> set[int]:
@@ -25,7 +23,7 @@ def cpus_of_rank(rank: int, ranks: int, by_core: Sequence[Sequence[int]]) -> set
 
 
 def check_cpus(config: Config) -> Iterator[Failure]:
-    workers = count_workers(config)
+    workers = config.deployment.workers
     processes, cpus = workers.count * workers.ranks, cpu_count()
     if workers.ranks == 1 or processes <= cpus:
         return

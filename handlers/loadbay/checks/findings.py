@@ -1,26 +1,29 @@
 """Checks one archive folder."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from loadbay.files.formats.identify import discover
-from loadbay.config import CONFIG_NAME, Config, read_config
-from loadbay.config.document import Document
-from loadbay.failures import Failure, errors
 from loadbay.checks.cpus import check_cpus
+from loadbay.checks.followed_config import FollowedConfig
+from loadbay.checks.frontend import Frontend
 from loadbay.checks.manifest import Manifest, read_manifest
 from loadbay.checks.models import check_model
 from loadbay.checks.raised import check_failures
 from loadbay.checks.remote_files import with_cached_copies
-from loadbay.frontends.torchserve.mode_checks import check_serving_mode
 from loadbay.checks.versions import check_versions
-from loadbay.checks.followed_config import FollowedConfig
+from loadbay.config import CONFIG_NAME, Config, read_config
+from loadbay.config.document import Document
+from loadbay.failures import Failure, errors
+from loadbay.files.formats.identify import discover
 
 
 @dataclass(frozen=True)
 class Findings:
+    frontend: Frontend
+    began_ns: int
     followed: FollowedConfig
     config: Config
     failures: tuple[Failure, ...]
@@ -31,41 +34,48 @@ class Findings:
 
 
 def inspect(
-    folder: Path, config_name: str | None = None, *, digest: bool = False, recall: bool = False
+    folder: Path,
+    frontend: Frontend,
+    config_name: str | None = None,
+    *,
+    digest: bool = False,
+    recall: bool = False,
 ) -> Findings:
     """Check the folder's manifest, its config, the versions and each model's files. Never raises.
 
     With `digest`, files are read whole and remote ones are looked for. With `recall`, a repository that
     cannot be read gives way to its last good state.
     """
-    config = Config(Document(folder / (config_name or CONFIG_NAME)))
+    began, config = time.time_ns(), Config(Document(folder / (config_name or CONFIG_NAME)))
     try:
         manifest = read_manifest(folder) if os.path.lexists(folder / "MAR-INF") else Manifest()
         config_name = config_name or manifest.config_name
         if config_name is None and os.path.lexists(folder / CONFIG_NAME):
             config_name = CONFIG_NAME
-        followed = FollowedConfig(read_config(folder, config_name, discover), recall=recall)
+        followed = FollowedConfig(
+            read_config(folder, config_name, discover, frontend.deployment), recall=recall
+        )
     except Exception as error:
         failures = tuple(check_failures(error))
-        return Findings(FollowedConfig(config, recall=False), config, failures, failures)
+        return Findings(frontend, began, FollowedConfig(config, recall=False), config, failures, failures)
     config, of_following = followed.config, followed.failures()
     config, of_remote = with_cached_copies(config) if digest else (config, [])
     ours = (*(one for one in config.failures if one not in of_following), *_guarded(check_versions, config))
-    of_torchserve = (
+    of_frontend = (
         *manifest.failures,
+        *_guarded(frontend.check_keys, config),
         *_guarded(Config.other_failures, config),
         *_guarded(check_cpus, config),
-        *_guarded(check_serving_mode, config),
     )
     of_files = (failure for spec in config.specs.values() for failure in check_model(spec, digest=digest))
     blocking = errors(failure for failure in ours if failure.model is None)
-    failures = (*ours, *of_following, *of_torchserve, *of_remote, *of_files)
-    return Findings(followed, config, failures, tuple(blocking), of_following)
+    failures = (*ours, *of_following, *of_frontend, *of_remote, *of_files)
+    return Findings(frontend, began, followed, config, failures, tuple(blocking), of_following)
 
 
-def check_entries(config: Config) -> list[Failure]:
+def check_entries(config: Config, frontend: Frontend) -> list[Failure]:
     """What is wrong with each entry beside this worker's keys and packages. No model's file is read."""
-    checks = [check_versions, check_serving_mode] if config.models else []
+    checks = [check_versions, frontend.check_keys] if config.models else []
     return [failure for check in checks for failure in _guarded(check, config) if failure.model]
 
 

@@ -7,16 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.identify import discover
 from loadbay.config import CONFIG_NAME, Config, ModelSpec, Settings
 from loadbay.config.document import Document
-from loadbay.frontends.torchserve.keys import FRONTEND_KEYS
 from loadbay.config.reader import config_of
 from loadbay.config.urls import is_url, without_password
 from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError, errors, listed
-from loadbay.host.cache_dir import cache_dir
+from loadbay.files.formats.identify import discover
 from loadbay.files.watching.config_file import ConfigFile, RemoteConfigFile
+from loadbay.host.cache_dir import cache_dir
 
 SOURCE_FILE = "MAR-INF/loadbay-source"
 """In an archive of links that `loadbay serve` has made, the path of the folder that it serves."""
@@ -78,7 +77,9 @@ class FollowedConfig:
                 problem = replace(problem, hint=_where_it_is_sought(self._started.settings.repository or ""))
             yield _as_refused(problem) if repository.document else replace(problem, details={"remote": True})
         if repository.document and (
-            unread := [key for key in ("loadbay", *FRONTEND_KEYS) if key in repository.document.data]
+            unread := [
+                key for key in ("loadbay", *self._started.deployment.keys) if key in repository.document.data
+            ]
         ):
             message = (
                 f"Only `models` is read from a repository. Put {_keys(unread)} in the archive's own config."
@@ -124,7 +125,7 @@ class FollowedConfig:
 
     def _need_a_new_worker(self) -> Iterator[Failure]:
         then, now = self._started.document, self._own.document or self._started.document
-        of_torchserve = [key for key in FRONTEND_KEYS if _data(then).get(key) != _data(now).get(key)]
+        of_frontend = [key for key in then.deployment.keys if _data(then).get(key) != _data(now).get(key)]
         before, after = _settings(then), _settings(now)
         changed = [key for key in before | after if key != "default" and before.get(key) != after.get(key)]
         ours = [f"loadbay.{key}" for key in changed]
@@ -135,7 +136,7 @@ class FollowedConfig:
             for fault in error.failures:
                 message = f"The keys under `loadbay` keep their old values. {fault.message}"
                 yield replace(fault, severity="warning", message=message)
-        if keys := [*of_torchserve, *ours]:
+        if keys := [*of_frontend, *ours]:
             message = f"A change to {_keys(keys)} needs a new worker, so the old value still holds."
             hint = "Restart the server, or release a new version of the archive."
             yield Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=now.name)

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from loadbay.models.backends.base import Estimate
-from loadbay.models.backends.devices import fixed_gpu
-from loadbay.models.backends.registry import backend_for
+from loadbay.checks.shortage import gpu_shortage
 from loadbay.config import Config, ModelSpec
 from loadbay.failures import Failure
 from loadbay.host.gpus import usable_gpus
-from loadbay.checks.shortage import gpu_shortage
+from loadbay.models.backends.base import Estimate
+from loadbay.models.backends.devices import fixed_gpu
+from loadbay.models.backends.registry import backend_for
 
 
 class GpuRoom:
@@ -25,11 +25,11 @@ class GpuRoom:
             return self._free[gpu] - copies[gpu] * wanted.bytes
 
         for owned in self._owned_by_each_worker():
-            seen = owned if self._config.document.gpus_per_worker else list(self._free)
+            seen = owned if self._config.deployment.gpus_per_worker else list(self._free)
             if (index := fixed_gpu(spec, len(seen))) is not None:
                 copies.update(seen[index : index + 1] * wanted.replicas)
             elif wanted.replicas > 1:
-                turns = owned if self._config.document.gpus_per_worker else self._pool
+                turns = owned if self._config.deployment.gpus_per_worker else self._pool
                 start = turns.index(owned[0])
                 copies.update(turns[(start + number) % len(turns)] for number in range(wanted.replicas))
             elif backend_for(spec).uses_ranks:
@@ -49,7 +49,7 @@ class GpuRoom:
     @cached_property
     def _pool(self) -> list[int]:
         """TorchServe assigns GPUs in turn, from an unknown start. The emptiest are assumed to come first."""
-        allowed = set(map(str, self._config.frontend("deviceIds", [])))
+        allowed = set(map(str, self._config.deployment.gpu_ids))
         places = {str(place): gpu for place, gpu in enumerate(self._free)}  # within CUDA_VISIBLE_DEVICES
         if not allowed or not allowed <= places.keys():  # One id that it cannot count makes it ignore all.
             allowed = set(places)
@@ -57,6 +57,6 @@ class GpuRoom:
         return sorted(pool, key=self._free.__getitem__, reverse=True)
 
     def _owned_by_each_worker(self) -> Iterator[list[int]]:
-        pool, each = self._pool, self._config.document.gpus_per_worker or 1
+        pool, each = self._pool, self._config.deployment.gpus_per_worker or 1
         for worker in range(self._workers if len(pool) >= each else 0):
             yield [pool[(worker * each + place) % len(pool)] for place in range(each)]

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from loadbay.models.backends.registry import backend_for
+from loadbay.checks.manifest import config_like_file
 from loadbay.config import CONFIG_NAME, Config, ModelSpec
 from loadbay.config.schema import FILE_KEYS
 from loadbay.failures import Failure, Kind
-from loadbay.checks.manifest import config_like_file
+from loadbay.models.backends.registry import backend_for
 
 
 def named_files(spec: ModelSpec) -> Iterator[tuple[str, str]]:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from loadbay.config import CONFIG_NAME
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.manifest import (
     MANIFEST,
     PYTHON_RUNTIMES,
@@ -14,8 +16,6 @@ from loadbay.files.formats.manifest import (
     read_manifest_file,
     small_text,
 )
-from loadbay.config import CONFIG_NAME
-from loadbay.failures import Failure, Kind, LoadError
 
 
 @dataclass(frozen=True)

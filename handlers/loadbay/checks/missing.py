@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from time import monotonic
 
-from loadbay.files.formats.identify import files_under
-from loadbay.files.huggingface.hub import hub_name
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind
+from loadbay.files.formats.identify import files_under
+from loadbay.files.huggingface.hub import hub_name
 
 _MOST_FILES = 5000
 _MOST_COMPARED = 20

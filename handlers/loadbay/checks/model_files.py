@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from loadbay.checks.usage import imports_of
+from loadbay.config import ModelSpec
 from loadbay.files.stamps import Stamp, stamp
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.settings.folders import settings_files
-from loadbay.config import ModelSpec
-from loadbay.checks.usage import imports_of
 
 _MOST_WATCHED = 2000
 _NOT_A_MODELS = re.compile(r"\..*|__pycache__|.*\.(log|lock|tmp|part)", re.IGNORECASE)

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from loadbay.files.huggingface.hub import hub_name, partial_snapshot
+from loadbay.checks.model_files import all_files
 from loadbay.config import ModelSpec
 from loadbay.files.file_id import file_id
+from loadbay.files.huggingface.hub import hub_name, partial_snapshot
 from loadbay.host.versions import installed
-from loadbay.checks.model_files import all_files
 
 
 def model_id(spec: ModelSpec) -> str:
@@ -32,7 +32,7 @@ def revision_id(model: str, peers: Any = None) -> str:
 
 def mark_name(spec: ModelSpec, model: str) -> str:
     """The file name of its crash marks. A crash may also be mended by other ranks, or another torch."""
-    return f"{spec.name[:100]}-{_digest(spec.name, model, spec.document.ranks, _torch_version())[:32]}.json"
+    return f"{spec.name[:100]}-{_digest(spec.name, model, spec.deployment.ranks, _torch_version())[:32]}.json"
 
 
 @cache

@@ -7,6 +7,13 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from loadbay.checks.missing import missing
+from loadbay.checks.raised import check_failures
+from loadbay.config import ModelSpec
+from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.config.schema import TEXT_TASKS
+from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.file_id import file_id
 from loadbay.files.formats.file_faults import sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, files_under
 from loadbay.files.formats.labels import read_labels
@@ -14,13 +21,6 @@ from loadbay.files.formats.tokenizer import find_tokenizer
 from loadbay.models.backends.base import Backend
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.settings import read_settings
-from loadbay.config import ModelSpec
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS
-from loadbay.config.schema import TEXT_TASKS
-from loadbay.failures import Failure, Kind, LoadError
-from loadbay.files.file_id import file_id
-from loadbay.checks.missing import missing
-from loadbay.checks.raised import check_failures
 
 # By task, the modules that it imports and the names under which they are installed.
 TASK_PACKAGES = {

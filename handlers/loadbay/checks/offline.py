@@ -8,20 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.identify import Format, identify
-from loadbay.files.formats.unpacker import Unpacker
-from loadbay.models.backends.registry import backend_for
-from loadbay.config import Config, read_config
-from loadbay.config.document import Document
-from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.checks.code import check_classes, check_handler
 from loadbay.checks.findings import Findings, inspect
-from loadbay.frontends.torchserve.gpu_checks import check_frontend_gpus, check_system_metrics
+from loadbay.checks.frontend import Frontend
 from loadbay.checks.layout import check_config_name, check_layout, named_files
 from loadbay.checks.manifest import read_manifest
 from loadbay.checks.plan import Plan, make_plan
-from loadbay.frontends.torchserve.mode_checks import check_rank_ports
-from loadbay.checks.versions import check_java
+from loadbay.config import Config, read_config
+from loadbay.config.document import Document
+from loadbay.failures import Failure, Kind, LoadError, errors
+from loadbay.files.formats.identify import Format, identify
+from loadbay.files.formats.unpacker import Unpacker
+from loadbay.models.backends.registry import backend_for
 
 _MODELS = {
     Format.TORCHSCRIPT,
@@ -60,36 +58,31 @@ class CheckResult:
         return self.ok
 
 
-def check(path: str | os.PathLike[str]) -> CheckResult:
-    """Check a folder, config file, `.mar` or `.tar.gz` without running its code. Only LLMs import torch."""
-    return examine(Path(path))
-
-
-def examine(path: Path, load_check: LoadCheck | None = None) -> CheckResult:
-    result = _examine_path(path.absolute(), load_check)
-    return replace(result, failures=(*result.failures, *check_java(), *check_system_metrics()))
-
-
-def _examine_path(path: Path, load_check: LoadCheck | None) -> CheckResult:
+def examine(path: Path, frontend: Frontend, load_check: LoadCheck | None = None) -> CheckResult:
+    path = path.absolute()
     if not os.path.exists(path):  # noqa: PTH110 (pathlib raises under a folder that may not be read)
         return _unreadable(path, Failure(Kind.ARTIFACT_MISSING, f"{path} does not exist.", where=path.name))
     if path.is_dir():
-        return _examine_folder(path, is_archive=os.path.lexists(path / "MAR-INF"), load_check=load_check)
+        return _examine_folder(
+            path, frontend, is_archive=os.path.lexists(path / "MAR-INF"), load_check=load_check
+        )
     if path.is_file() and path.name.lower().endswith((".mar", ".tar.gz", ".tgz", ".zip")):
-        return _examine_packed(path, load_check)
+        return _examine_packed(path, frontend, load_check)
     with suppress(OSError):  # the config's reader names these
         if (found := identify(path)) in _MODELS:
             message = f"{path.name} is {found.value}, not a folder, a config or an archive."
             hint = "Check its folder, or write a config for it with `loadbay init`."
             return _unreadable(path, Failure(Kind.ARTIFACT_FORMAT, message, hint=hint, where=path.name))
-    return _result(inspect(path.parent, path.name, digest=True), [], load_check)
+    return _result(inspect(path.parent, frontend, path.name, digest=True), [], load_check)
 
 
-def _examine_folder(folder: Path, *, is_archive: bool, load_check: LoadCheck | None = None) -> CheckResult:
+def _examine_folder(
+    folder: Path, frontend: Frontend, *, is_archive: bool, load_check: LoadCheck | None = None
+) -> CheckResult:
     if not is_archive:
-        return _result(inspect(folder, digest=True), list(check_config_name(folder)), load_check)
+        return _result(inspect(folder, frontend, digest=True), list(check_config_name(folder)), load_check)
     manifest = read_manifest(folder)
-    findings = inspect(folder, manifest.config_name, digest=True)
+    findings = inspect(folder, frontend, manifest.config_name, digest=True)
     of_handler = check_handler(manifest.handler, folder) if manifest.handler else ()
     unseen = [failure for failure in manifest.failures if failure not in findings.failures]
     return _result(findings, [*unseen, *of_handler, *check_layout(findings.config)], load_check)
@@ -101,7 +94,7 @@ def examine_staged(folder: Path, findings: Findings) -> CheckResult:
     return replace(result, failures=tuple(_relative(result.failures, folder, ".")))
 
 
-def _examine_packed(path: Path, load_check: LoadCheck | None) -> CheckResult:
+def _examine_packed(path: Path, frontend: Frontend, load_check: LoadCheck | None) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
         folder = Path(scratch).resolve() / "archive"
         folder.mkdir()
@@ -111,7 +104,7 @@ def _examine_packed(path: Path, load_check: LoadCheck | None) -> CheckResult:
             packed.fill(set(_files_needed_whole(folder)))
         except LoadError as error:
             return _unreadable(path, *error.failures)
-        result = _examine_folder(folder, is_archive=True, load_check=load_check)
+        result = _examine_folder(folder, frontend, is_archive=True, load_check=load_check)
     return replace(result, failures=tuple(_relative(result.failures, folder, path.name)))
 
 
@@ -131,8 +124,7 @@ def _result(findings: Findings, of_archive: list[Failure], load_check: LoadCheck
     failures += [*of_archive, *check_classes(findings.config), *plan.failures]
     if load_check:
         failures += load_check(replace(findings, failures=tuple(failures)))
-    of_launch = (*check_frontend_gpus(findings.config), *check_rank_ports(findings.config))
-    return CheckResult((*failures, *of_launch), plan)
+    return CheckResult((*failures, *findings.frontend.check_host(findings.config)), plan)
 
 
 def _unreadable(path: Path, *failures: Failure) -> CheckResult:

@@ -4,27 +4,26 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loadbay.files.formats.identify import files_under
-from loadbay.models.backends.base import Estimate
-from loadbay.models.backends.devices import on_gpu
-from loadbay.models.backends.onnx.runtime import can_export
-from loadbay.models.backends.registry import backend_for
-from loadbay.config import Config, ModelSpec
-from loadbay.failures import Failure, LoadError
-from loadbay.host.memory import Room, free_memory
-from loadbay.frontends.torchserve.deployment import Workers, count_workers
 from loadbay.checks.gpu_room import GpuRoom
 from loadbay.checks.shortage import (
     no_room_to_start,
     out_of_memory,
     over_budget,
 )
+from loadbay.config import Config, ModelSpec
+from loadbay.config.deployment import Workers
+from loadbay.failures import Failure, LoadError
+from loadbay.files.formats.identify import files_under
+from loadbay.host.memory import Room, free_memory
+from loadbay.models.backends.base import Estimate
+from loadbay.models.backends.devices import on_gpu
+from loadbay.models.backends.onnx.runtime import can_export
+from loadbay.models.backends.registry import backend_for
 
 __all__ = ["Estimate", "Plan", "estimate", "make_plan"]
 
-# The proportional set sizes of an idle TorchServe 0.12: a worker that has imported torch, and the JVM.
+# The proportional set size of an idle worker that has imported torch.
 WORKER_BYTES = 174 << 20
-FRONTEND_BYTES = 172 << 20
 # What a fork server adds to the worker that it was copied from, and what each of its children adds to that.
 FORK_SERVER_BYTES = 32 << 20
 PROCESS_BYTES = 16 << 20
@@ -64,6 +63,7 @@ class Plan:
     room: Room
     budget: int | None
     fork_servers: int
+    frontend_bytes: int
     failures: tuple[Failure, ...] = ()
 
     @property
@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def runtime_bytes(self) -> int:
-        return FRONTEND_BYTES + WORKER_BYTES * self.processes + FORK_SERVER_BYTES * self.fork_servers
+        return self.frontend_bytes + WORKER_BYTES * self.processes + FORK_SERVER_BYTES * self.fork_servers
 
     @property
     def required_bytes(self) -> int:
@@ -129,9 +129,11 @@ def make_plan(config: Config) -> Plan:
 
     A lazy model needs room beside the eager ones only, since other lazy ones are evicted for it.
     """
-    workers, room, budget = count_workers(config), free_memory(), config.settings.memory_budget
+    workers, room, budget = config.deployment.workers, free_memory(), config.settings.memory_budget
     has_processes = any(spec.wants_process for spec in config.specs.values())
-    plan = Plan(workers, {}, room, budget, workers.count if has_processes else 0)
+    plan = Plan(
+        workers, {}, room, budget, workers.count if has_processes else 0, config.deployment.frontend_bytes
+    )
     rows, failures = {}, []
     listed: set[object] = set()
     mapped: set[object] = set()

@@ -1,11 +1,11 @@
 """The ways for a model or its workers not to fit, each with its numbers and its fix."""
 
-from loadbay.models.backends.base import Estimate
-from loadbay.models.backends.registry import backend_for
 from loadbay.config import Config, ModelSpec
+from loadbay.config.deployment import Workers
 from loadbay.failures import Failure, Kind, human_bytes
 from loadbay.host.memory import Room
-from loadbay.frontends.torchserve.deployment import Workers
+from loadbay.models.backends.base import Estimate
+from loadbay.models.backends.registry import backend_for
 
 
 def over_budget(spec: ModelSpec, wanted: int, taken: int, config: Config) -> Failure:

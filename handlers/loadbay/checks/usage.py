@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from loadbay.files.stamps import until_changed
-from loadbay.models.backends.registry import backend_for
+from loadbay.checks.models import TASK_PACKAGES
 from loadbay.config import ModelSpec
 from loadbay.failures import LoadError
-from loadbay.checks.models import TASK_PACKAGES
+from loadbay.files.stamps import until_changed
+from loadbay.models.backends.registry import backend_for
 
 # Names in a class's source that stand for the feature of the same name.
 _FEATURES = {"device_map", "from_pretrained", "get_ds_engine"}

@@ -1,19 +1,18 @@
 """Checks `requires` and the known-bad combinations against package metadata."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from loadbay.checks.usage import used_by
+from loadbay.checks.version_rules import RULES, Rule
 from loadbay.config import Config
 from loadbay.failures import Failure, Kind
-from loadbay.frontends.torchserve.java import java_version
 from loadbay.host.versions import installed
-from loadbay.checks.usage import used_by
-from loadbay.checks.version_rules import JAVA_RULES, RULES, Rule
 
 Lookup = Callable[[str], str | None]
 
@@ -28,7 +27,7 @@ def check_versions(config: Config) -> Iterator[Failure]:
     broken = [rule for rule in RULES if _applies(rule, version_of)]
     yield from (_failure(rule, version_of) for rule in broken if not rule.uses)
     if particular := [rule for rule in broken if rule.uses]:
-        shared = {"checkpoint"} if config.frontend("deepspeed", {}).get("checkpoint") else set()
+        shared = {"checkpoint"} if config.document.top_level("deepspeed", {}).get("checkpoint") else set()
         for spec in config.specs.values():
             used = used_by(spec) | shared
             for rule in particular:
@@ -36,18 +35,8 @@ def check_versions(config: Config) -> Iterator[Failure]:
                     yield replace(_failure(rule, version_of), model=spec.name, where=spec.where())
 
 
-def check_java() -> Iterator[Failure]:
-    """For the offline check: if a worker is running, its Java works."""
-    versions = {"java": java_version(), "torchserve": installed("torchserve")}
-    if versions["java"] is None:
-        hint = "Install Java 17 where the archive will be served, or set JAVA_HOME."
-        yield Failure(
-            Kind.DEPENDENCY_MISSING,
-            "TorchServe needs Java, and none was found.",
-            severity="warning",
-            hint=hint,
-        )
-    yield from (_failure(rule, versions.get) for rule in JAVA_RULES if _applies(rule, versions.get))
+def broken_rules(rules: Iterable[Rule], version_of: Lookup) -> Iterator[Failure]:
+    return (_failure(rule, version_of) for rule in rules if _applies(rule, version_of))
 
 
 def _unmet(package: str, wanted: str, version_of: Lookup) -> Iterator[Failure]:

@@ -6,12 +6,12 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
+from loadbay.checks.followed_config import SOURCE_FILE
 from loadbay.cli.programs import Announce, ToolError, environment
 from loadbay.cli.requirements import REQUIREMENTS
 from loadbay.cli.staging import link_files, source_files
 from loadbay.cli.vendor import vendor
 from loadbay.config import CONFIG_NAME
-from loadbay.checks.followed_config import SOURCE_FILE
 
 ArchiveFormat = Literal["default", "zip-store", "tgz", "no-archive"]
 

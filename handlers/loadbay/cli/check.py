@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from loadbay.cli.display import exit_on_error, out, show_failures
-from loadbay.cli.plan_table import show_plan
-from loadbay.cli.json_schema import json_schema
-from loadbay.failures import errors
 from loadbay.checks.offline import examine
+from loadbay.cli.display import exit_on_error, out, show_failures
+from loadbay.cli.json_schema import json_schema
+from loadbay.cli.plan_table import show_plan
+from loadbay.failures import errors
+from loadbay.frontends.torchserve.checks import TorchServe
 
 
 def _print_schema(wanted: bool) -> None:
@@ -44,9 +45,9 @@ def check(
         if load:
             from loadbay.cli.load_check import load_each  # most checks never need it
 
-            result = examine(path, load_each)
+            result = examine(path, TorchServe(), load_each)
         else:
-            result = examine(path)
+            result = examine(path, TorchServe())
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     else:

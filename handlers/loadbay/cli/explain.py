@@ -10,10 +10,10 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from loadbay.checks.explain import explain_log
 from loadbay.cli.display import exit_on_error, out, show_failures
 from loadbay.cli.programs import ToolError
 from loadbay.failures import Failure
-from loadbay.checks.explain import explain_log
 
 _UNREADABLE = {
     rb"(\xff\xfe|\xfe\xff)?\0?([\t-~]\0){8}": "The log is UTF-16, as PowerShell's `>` writes it. "

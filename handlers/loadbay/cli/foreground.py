@@ -10,11 +10,11 @@ from typing import Any
 
 from rich.text import Text
 
+from loadbay.checks.explain import explain_log
 from loadbay.cli.display import err, out, state
 from loadbay.cli.programs import NoAnswer, ToolError
 from loadbay.cli.reports import fetch_report
 from loadbay.cli.server import Server
-from loadbay.checks.explain import explain_log
 from loadbay.failures.wording import printable
 
 _POLL_SECONDS = 0.2

@@ -11,17 +11,17 @@ from typing import Annotated
 import typer
 import yaml
 
-from loadbay.files.formats.identify import SERVABLE, Format, identify
-from loadbay.files.huggingface.hub import is_hub_name
-from loadbay.files.huggingface.download import described_at
-from loadbay.models.backends.handler.folder import describe_archive, is_archive
-from loadbay.models.backends.registry import implied_task
 from loadbay.cli.default_versions import default_version
 from loadbay.cli.display import exit_on_error, out
 from loadbay.cli.names import plain_name
 from loadbay.cli.programs import ToolError
 from loadbay.config import CONFIG_NAME
 from loadbay.failures.wording import printable
+from loadbay.files.formats.identify import SERVABLE, Format, identify
+from loadbay.files.huggingface.download import described_at
+from loadbay.files.huggingface.hub import is_hub_name
+from loadbay.models.backends.handler.folder import describe_archive, is_archive
+from loadbay.models.backends.registry import implied_task
 
 _HEAD = """\
 minWorkers: 1

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from loadbay.frontends.torchserve.keys import FRONTEND_KEYS, TORCHRUN_KEYS, Key
 from loadbay.config.schema import MODEL_NAME, ModelSpec, Settings
+from loadbay.frontends.torchserve.keys import FRONTEND_KEYS, TORCHRUN_KEYS, Key
 
 
 def json_schema() -> dict[str, Any]:

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from graphlib import TopologicalSorter
 
+from loadbay.checks import Findings, check_model
 from loadbay.config import ModelSpec, Settings
 from loadbay.engine.crash.crash_report import child_death
-from loadbay.failures import Failure, Kind, LoadError, Stage, errors
 from loadbay.engine.lifecycle.load_checks import damaged_files, upstream_failure
-from loadbay.checks import Findings, check_model
+from loadbay.failures import Failure, Kind, LoadError, Stage, errors
 from loadbay.host.processes.launcher import Launch, launcher
 from loadbay.host.processes.process import Process
 from loadbay.models.downloads import Downloads, with_urls

@@ -11,6 +11,10 @@ from typing import Annotated
 
 import typer
 
+from loadbay.checks import inspect
+from loadbay.checks.followed_config import REPOSITORY_CONFIG
+from loadbay.checks.layout import named_files
+from loadbay.checks.offline import examine_staged
 from loadbay.cli import archiver
 from loadbay.cli.display import err, exit_on_error, out, show_failures
 from loadbay.cli.names import plain_name
@@ -18,12 +22,9 @@ from loadbay.cli.programs import ToolError
 from loadbay.cli.requirements import requirements
 from loadbay.cli.staging import LEFT_OUT, link_files
 from loadbay.config import CONFIG_NAME, read_config
-from loadbay.failures import Failure, Kind, errors, listed, printable
 from loadbay.engine.lifecycle.load_checks import damaged_files
-from loadbay.checks import inspect
-from loadbay.checks.layout import named_files
-from loadbay.checks.offline import examine_staged
-from loadbay.checks.followed_config import REPOSITORY_CONFIG
+from loadbay.failures import Failure, Kind, errors, listed, printable
+from loadbay.frontends.torchserve.checks import TorchServe
 
 
 class FormatChoice(str, Enum):
@@ -72,7 +73,7 @@ def _check(folder: Path, files: list[Path], configured: list[str], vendor: bool)
     """Checks what the archive will hold, which is less than the folder. Returns its requirements, if any."""
     with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
         staged = link_files(folder, files, Path(scratch).resolve() / "archive")
-        findings = inspect(staged, digest=True)
+        findings = inspect(staged, TorchServe(), digest=True)
         needed, faults = requirements(findings.config) if vendor else (None, [])
         failures = [*map(_for_any_host, examine_staged(staged, findings).failures), *faults]
         if not errors(failures):

@@ -3,9 +3,9 @@
 from rich.table import Table
 from rich.text import Text
 
+from loadbay.checks.plan import FORK_SERVER_BYTES, WORKER_BYTES, Plan, Row
 from loadbay.cli.display import out
 from loadbay.failures import human_bytes, printable
-from loadbay.checks.plan import FORK_SERVER_BYTES, FRONTEND_BYTES, WORKER_BYTES, Plan, Row
 
 
 def show_plan(plan: Plan) -> None:
@@ -37,7 +37,7 @@ def show_plan(plan: Plan) -> None:
     add("worker runtime", WORKER_BYTES, plan.processes)
     if plan.fork_servers:
         add("fork server", FORK_SERVER_BYTES, plan.fork_servers)
-    add("frontend (Java)", FRONTEND_BYTES, 1)
+    add("frontend (Java)", plan.frontend_bytes, 1)
     lazy = sum(row.total + row.process_total for row in plan.models.values() if row.lazy)
     at_start = f"{human_bytes(plan.required_bytes - lazy)} at start" if lazy else ""
     on_gpus = any(row.estimate.device != "cpu" for row in plan.models.values())

@@ -8,13 +8,14 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from loadbay.models.backends.registry import backend_for
+from loadbay.checks.usage import used_by
 from loadbay.cli.programs import ToolError
 from loadbay.config import Config
 from loadbay.config.urls import is_url
 from loadbay.failures import Failure, Kind, listed
+from loadbay.frontends.torchserve.deployment import uses_torchrun
 from loadbay.host.versions import installed, minor_release
-from loadbay.checks.usage import used_by
+from loadbay.models.backends.registry import backend_for
 
 REQUIREMENTS = "requirements.txt"
 
@@ -42,7 +43,7 @@ def requirements(config: Config) -> tuple[str, list[Failure]]:
     wanted = [*_worker_requirements(used), *(one for one in listed_by_user if one not in provided)]
     failures = list(
         _check_venv_install(config)
-        if config.frontend("useVenv", False)
+        if config.document.top_level("useVenv", False)
         else _check_target_install(wanted, config)
     )
     if provided:
@@ -96,7 +97,7 @@ def _packages_of(modules: set[str]) -> set[str]:
 
 
 def _check_venv_install(config: Config) -> Iterator[Failure]:
-    if config.document.uses_torchrun:
+    if uses_torchrun(config.document):
         message = "TorchServe starts ranks outside the venv of `useVenv`, so they would lack these packages."
         yield _error(message, "Remove `useVenv`, and install on the host what depends on torch.")
 

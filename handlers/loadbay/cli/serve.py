@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from loadbay.checks import Findings, inspect
 from loadbay.cli.archiver import VERSION, link
 from loadbay.cli.display import err, exit_on_error, out, show_failures, show_report
 from loadbay.cli.foreground import follow_loading, serve_forever, until_interrupted
@@ -16,7 +17,7 @@ from loadbay.cli.programs import ToolError
 from loadbay.cli.server import torchserve
 from loadbay.failures.failure import errors
 from loadbay.failures.wording import printable
-from loadbay.checks import Findings, inspect
+from loadbay.frontends.torchserve.checks import TorchServe
 from loadbay.frontends.torchserve.gpu_checks import check_frontend_gpus, system_metrics_would_fail
 
 # The same settings as configs/config.properties, which explains them.
@@ -47,7 +48,7 @@ def serve(
     """Check a folder, then serve it with TorchServe on this host until Ctrl-C."""
     folder = folder.resolve()
     with exit_on_error(), until_interrupted(), tempfile.TemporaryDirectory(prefix="loadbay-") as store:
-        findings = inspect(folder)
+        findings = inspect(folder, TorchServe(PROPERTIES))
         of_host = list(check_frontend_gpus(findings.config))
         show_failures([*findings.failures, *of_host], err)
         if errors(of_host) or not _can_serve(findings):

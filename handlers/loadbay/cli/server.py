@@ -13,8 +13,8 @@ from pathlib import Path
 from loadbay.cli.archiver import VERSION
 from loadbay.cli.ports import LOOPBACK, Ports
 from loadbay.cli.programs import Announce, ToolError, environment
-from loadbay.host.state_dir import default_state_dir
 from loadbay.host.processes import reaper
+from loadbay.host.state_dir import default_state_dir
 
 # torchrun's stores listen on every interface, whatever their endpoint, so its ranks meet in a file instead.
 _RANKS_WITHOUT_PORTS = {

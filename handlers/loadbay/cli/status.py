@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
+from loadbay.api.report import is_ready
 from loadbay.cli.display import exit_on_error, show_report
 from loadbay.cli.foreground import is_loading
 from loadbay.cli.ports import DEFAULT_PORT, Ports
 from loadbay.cli.programs import NoAnswer
 from loadbay.cli.reports import fetch_report, fetch_reports
-from loadbay.api.report import is_ready
 from loadbay.engine.status.status_store import local_reports
 
 Reports = dict[str, dict[str, Any]]

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.config import ModelSpec, Settings
-from loadbay.failures import Failure, Kind, LoadError, diagnose
+from loadbay.engine.follower import start_ranks
+from loadbay.engine.isolation.isolated import Isolation
 from loadbay.engine.lifecycle.harm import is_to_be_isolated
 from loadbay.engine.lifecycle.load_sequence import load_model
 from loadbay.engine.lifecycle.loader import LoadRequest
 from loadbay.engine.lifecycle.replicas import Instance, Replicas
-from loadbay.host.processes.child import ask_parent
-from loadbay.host.processes.launcher import Launch, launcher
 from loadbay.engine.runtime.allocator import apply_allocator
 from loadbay.engine.runtime.placement import assigned_device, first_gpu_id, place
-from loadbay.engine.isolation.isolated import Isolation
-from loadbay.engine.follower import start_ranks
+from loadbay.failures import Failure, Kind, LoadError, diagnose
+from loadbay.host.processes.child import ask_parent
+from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.models.backends.registry import backend_for
 
 _isolation: Isolation
 _loaded: dict[str, Instance] = {}
@@ -34,7 +34,7 @@ def set_up(chain: Sequence[ModelSpec], settings: Settings) -> None:
         launcher.split_off_server()
     _isolation = Isolation(settings, Launch())
     if any(backend_for(spec).uses_ranks for spec in chain):
-        start_ranks(chain[0].document.ranks)
+        start_ranks(chain[0].deployment.ranks)
     if refused := apply_allocator(settings, chain[0].document):
         raise LoadError(*refused)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from loadbay.config.deployment import Deployment
 from loadbay.config.pasted import Pasted
 
 
@@ -45,40 +46,25 @@ class Document:
     label: str = ""
     """What messages call it, where that is not its file's name."""
     host: "Document | None" = field(default=None, repr=False)
-    """For a repository's config or an edited one: the archive's, which alone has TorchServe's keys."""
+    """For a repository's config or an edited one: the archive's, which alone has the frontend's keys."""
     url: str | None = field(default=None, repr=False)
     """For a remote repository's config: what its paths are relative to."""
+    own_deployment: Deployment = field(default=Deployment(), repr=False)
     _keys: dict[int, dict[str, tuple[yaml.Node, yaml.Node]]] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:
         return self.label or self.path.name
 
-    def frontend(self, key: str, default: Any) -> Any:
-        """One of TorchServe's own keys, which its frontend ignores unless it has the default's type."""
+    @property
+    def deployment(self) -> Deployment:
+        return (self.host or self).own_deployment
+
+    def top_level(self, key: str, default: Any) -> Any:
+        """The value of a key outside `loadbay` and `models`, if it has the default's type."""
         data = (self.host or self).data
         value = data.get(key) if isinstance(data, dict) else None
         return value if type(value) is type(default) else default
-
-    @property
-    def uses_torchrun(self) -> bool:
-        return self.frontend("parallelType", "").lower() in ("tp", "pp", "pptp")
-
-    @property
-    def ranks(self) -> int:
-        """How many processes TorchServe's frontend starts for each worker."""
-        if not self.uses_torchrun:
-            return 1
-        per_node = self.frontend("torchrun", {}).get("nproc-per-node")
-        return max(1, per_node if type(per_node) is int else self.frontend("parallelLevel", 1))
-
-    @property
-    def gpus_per_worker(self) -> int:
-        """How many GPUs a parallel worker owns and sees. 0 for any other, which sees all and owns one."""
-        kind = self.frontend("parallelType", "").lower()
-        if kind == "custom":
-            return max(0, int(self.frontend("parallelLevel", 0)))
-        return self.ranks if self.ranks > 1 else 0
 
     def where(self, *keys: str | int) -> str | None:
         """`file:line` of the deepest of these nested keys that the file has."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from loadbay.models.backends.registry import implied_task
 from loadbay.config.document import Document
 from loadbay.config.urls import is_url
+from loadbay.models.backends.registry import implied_task
 
 
 def with_implied_task(entry: Any, document: Document) -> Any:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from loadbay.config.allocator import check_allocator
+from loadbay.config.deployment import Deployment
 from loadbay.config.document import Document
 from loadbay.config.example import is_example, read_example
-from loadbay.frontends.torchserve.key_checks import check_frontend
 from loadbay.config.implied import with_implied_task
 from loadbay.config.parsing import read_document
 from loadbay.config.rules import contradictions, cycles
@@ -40,24 +40,31 @@ class Config:
         return {name: spec for name, spec in self.models.items() if spec}
 
     def other_failures(self) -> Iterator[Failure]:
-        """What is wrong in the rest of the file, which is TorchServe's and stops no model."""
-        yield from check_frontend(self.document)
+        """What is wrong in the rest of the file, which stops no model."""
         yield from _duplicates(self.document, ours=False)
         for one in self.document.pasted:
             message, where = f"YAML reads {one.what} as text.", f"{self.document.path.name}:{one.line}"
             yield Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=one.fix, where=where)
 
-    def frontend(self, key: str, default: Any) -> Any:
-        return self.document.frontend(key, default)
+    @property
+    def deployment(self) -> Deployment:
+        return self.document.deployment
 
 
-def read_config(folder: Path, name: str | None, discover: Callable[[Path], Mapping[str, str]]) -> Config:
+def read_config(
+    folder: Path,
+    name: str | None,
+    discover: Callable[[Path], Mapping[str, str]],
+    deployment_of: Callable[[Document], Deployment] = lambda _: Deployment(),
+) -> Config:
     """Read the file `name`, if there is one. Without `models`, `discover` gives names and their paths."""
+    document, failures = Document(folder / (name or CONFIG_NAME)), None
     try:
-        document = read_document(folder / name) if name else Document(folder / CONFIG_NAME)
+        document = read_document(document.path) if name else document
     except LoadError as error:
-        return Config(Document(folder / (name or CONFIG_NAME)), failures=error.failures)
-    return config_of(document, discover)
+        failures = error.failures
+    document = replace(document, own_deployment=deployment_of(document))
+    return Config(document, failures=failures) if failures else config_of(document, discover)
 
 
 def config_of(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.config.schema import MODEL_NAME, TASK_KEYS, TEXT_TASKS, ModelSpec
 from loadbay.failures import Failure, Kind, did_you_mean, listed
+from loadbay.models.backends.registry import backend_for
 
 
 def contradictions(spec: ModelSpec, names: Collection[str]) -> Iterator[Failure]:

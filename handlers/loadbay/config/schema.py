@@ -21,10 +21,11 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-from loadbay.models.backends.registry import names as backend_names
+from loadbay.config.deployment import Deployment
 from loadbay.config.document import Document
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, TASKS_THAT_CUT_TEXT
 from loadbay.config.urls import is_url, url_under
+from loadbay.models.backends.registry import names as backend_names
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 MOST_REPLICAS = 256
@@ -311,8 +312,11 @@ class ModelSpec(Section):
 
     @property
     def document(self) -> Document:
-        """The whole config, for TorchServe's keys that bear on this model."""
         return self._document
+
+    @property
+    def deployment(self) -> Deployment:
+        return self._document.deployment
 
     @property
     def folder(self) -> Path:

@@ -1,12 +1,12 @@
-"""The two times after which TorchServe kills a silent worker, and those that follow from them."""
+"""The two times after which a frontend kills a silent worker, and those that follow from them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Timeouts:
-    response: float
-    startup: float
+    response: float = 120
+    startup: float = 120
 
     @property
     def call(self) -> float:

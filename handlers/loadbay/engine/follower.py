@@ -1,4 +1,4 @@
-"""What a rank other than 0 has in place of a `Worker`."""
+"""What a rank other than 0 has in place of an `Engine`."""
 
 import multiprocessing
 import os
@@ -10,18 +10,20 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from loadbay.config import Config, ModelSpec
-from loadbay.engine.crash.journal import Journal
 from loadbay.engine.crash.marks import mark_of
-from loadbay.models.ranks.rank_group import RankGroup
-from loadbay.models.ranks.rank_worker import follow
+from loadbay.engine.options import EngineOptions
+from loadbay.engine.process import set_up_process
 from loadbay.engine.runtime.allocator import apply_allocator
 from loadbay.engine.runtime.reclaim import reclaim
-from loadbay.engine.engine import WorkerContext
+from loadbay.host.processes.launcher import launcher
+from loadbay.models.ranks.rank_group import RankGroup
+from loadbay.models.ranks.rank_worker import follow
 
 
-def start_following(group: RankGroup, config: Config, context: WorkerContext) -> None:
+def start_following(config: Config, options: EngineOptions) -> None:
+    journal = set_up_process(config, options)
+    launcher.stop_idle_servers()
     apply_allocator(config.settings, config.document)  # Rank 0 reports what is refused.
-    journal = Journal(context.state_dir_for(config), context.connection, group.step_timeout, group.rank)
 
     @contextmanager
     def guard(spec: ModelSpec) -> Iterator[Callable[[], None]]:
@@ -29,7 +31,9 @@ def start_following(group: RankGroup, config: Config, context: WorkerContext) ->
         with journal.load(mark_of(spec), spec.load_timeout) as record, journal.watch(record):
             yield journal.beat
 
-    threading.Thread(target=follow, args=[group, guard, reclaim], name="loadbay-rank", daemon=True).start()
+    threading.Thread(
+        target=follow, args=[options.ranks, guard, reclaim], name="loadbay-rank", daemon=True
+    ).start()
 
 
 def start_ranks(size: int) -> None:

@@ -37,6 +37,10 @@ class ModelBusy(RequestError):
     status = 429
 
 
+class ClientLeft(RequestError):
+    status = 499  # as nginx counts it
+
+
 class ModelLoading(RequestError):
     status = 503
 

@@ -13,8 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from loadbay.files.stamps import Stamp, stamp
 from loadbay.files.formats.zips import damaged_record
+from loadbay.files.stamps import Stamp, stamp
 from loadbay.host.cache_dir import cache_dir
 
 _WORTH_A_RECORD_BYTES = 256 << 10

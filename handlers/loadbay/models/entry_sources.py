@@ -8,15 +8,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name
-from loadbay.files.formats.json_file import read_json
-from loadbay.models.backends.registry import backend_for
-from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS, other_entries
 from loadbay.config import CONFIG_NAME, ModelSpec
 from loadbay.config.urls import split_url, url_under
 from loadbay.failures import Kind, LoadError
 from loadbay.files.downloads.optional_files import answer_for, file_if_there, settings_in
-from loadbay.files.downloads.remote_file import NoFileError, NotFoundError, RemoteFile, files_at, last_name, look_up
+from loadbay.files.downloads.remote_file import (
+    NoFileError,
+    NotFoundError,
+    RemoteFile,
+    files_at,
+    last_name,
+    look_up,
+)
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name
+from loadbay.models.backends.registry import backend_for
+from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS, other_entries
 
 _LABELS = "index_to_name.json"
 _NEVER_THE_USERS = sys.stdlib_module_names | {"loadbay", "numpy", "torch", "ts"}

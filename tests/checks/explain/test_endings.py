@@ -8,9 +8,9 @@ import socket
 
 import pytest
 
-from loadbay.failures import Failure, Kind, diagnose
 from loadbay.checks.explain import explain_log
 from loadbay.checks.explain.lines import BLOCK
+from loadbay.failures import Failure, Kind, diagnose
 
 ERROR = "ZeroDivisionError: the gauge has no scale"
 WORKER = "2025-01-01T00:00:00,000 [INFO ] W-9000-zoo_1.0-stdout MODEL_LOG - "

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from loadbay.engine.lifecycle import running_calls
-from loadbay.host.processes.channel import Channel
 from loadbay.engine.scheduling.model_queue import ModelQueue
+from loadbay.host.processes.channel import Channel
 from tests.support.archives import WARMUP, entry_of, eventually, failure_of
 from tests.support.children import children
 

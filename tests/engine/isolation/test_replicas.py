@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import loadbay
-from loadbay.config import read_config
 from loadbay.engine.runtime.placement import spread
 from tests.support.archives import WARMUP, entry_of, eventually, failure_of
 from tests.support.children import children, is_alive
+from tests.support.configs import read_config
 from tests.support.handlers import function, mar
 
 # Requests that say "meet" return only once two are running, so no one process can answer both.

@@ -5,10 +5,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from loadbay.cli import app
-from loadbay.config import read_config
 from loadbay.checks.model_id import model_id
+from loadbay.cli import app
 from tests.support.archives import entry_of, eventually, failure_of, zeroed
+from tests.support.configs import read_config
 
 DROPOUTS = """
     class Holder:

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from loadbay.config import CONFIG_NAME, read_config
-from loadbay.failures import LoadError
+from loadbay.config import CONFIG_NAME
 from loadbay.engine.runtime.placement import assigned_device, place
-from loadbay.frontends.torchserve.in_process import Message, send
+from loadbay.failures import LoadError
 from tests.support.archives import failure_of
+from tests.support.configs import read_config
 
 TWO_GPUS = "parallelType: tp\ntorchrun: {nproc-per-node: 2}\n"
 OUT_OF_MEMORY = (
@@ -163,7 +163,6 @@ def test_batch_that_runs_out_is_halved_and_a_request_too_big_fails_alone(archive
     """)
     archive.config("models: {a: {class: 'mine:Hungry'}}")
     client = archive.client()
-    messages = [Message("a", {"Host": "x"}, {"body": (b"%d" % n, "")}) for n in (1, 1, 1, 1, 1, 1, 9, 1)]
-    *fine, big, last = send(client._handler, client._context, messages)
-    assert [reply.body for reply in (*fine, last)] == [b"2"] * 6 + [b"1"]
-    assert big.status == 500 and b'"kind":"host_memory"' in big.body
+    *fine, big, last = client.batch([("a", b"%d" % n) for n in (1, 1, 1, 1, 1, 1, 9, 1)])
+    assert [reply.content for reply in (*fine, last)] == [b"2"] * 6 + [b"1"]
+    assert big.status_code == 500 and b'"kind":"host_memory"' in big.content

@@ -7,12 +7,10 @@ from unittest.mock import patch
 
 import pytest
 
-from loadbay.host.memory import Room
-from loadbay.engine.lifecycle import ledger, loader
 from loadbay.checks import plan
-from loadbay.frontends.torchserve.in_process import send
+from loadbay.engine.lifecycle import ledger, loader
 from loadbay.engine.status.status_store import local_reports
-from loadbay.testing import _message
+from loadbay.host.memory import Room
 from tests.support.archives import eventually, failure_of
 
 ONE = [[1, 1]]
@@ -53,7 +51,7 @@ def test_least_recently_used_model_goes_and_is_unmapped(archive):
     assert held(client) == {"m1", "m3"}
     report = client.get("_status").json()
     assert report["models"]["m2"].items() >= {"state": "idle", "evictions": 1, "failures": []}.items()
-    assert list(local_reports(client._context.system_properties["loadbay_state_dir"]).values()) == [report]
+    assert list(local_reports(client._engine.options.state_dir).values()) == [report]
     maps = Path("/proc/self/maps").read_text()
     assert [str(archive.folder / f"m{n}.pt") in maps for n in (1, 2, 3)] == [True, False, True]
     assert ask(client, "m2") == [2]
@@ -104,14 +102,13 @@ def test_class_without_a_path_counts_as_measured(archive):
 def test_batch_that_names_more_models_than_fit_answers_all(archive):
     client = zoo(archive, 1)
     ask(client, "m4")
-    batch = [_message(f"m{n}", None, ONE, None, None) for n in (1, 2, 4, 3, 1)]
-    answers = send(client._handler, client._context, batch)
-    assert [answer.body for answer in answers] == [b"[[%d.0,%d.0]]" % (n, n) for n in (1, 2, 4, 3, 1)]
+    answers = client.batch([(f"m{n}", ONE) for n in (1, 2, 4, 3, 1)])
+    assert [answer.content for answer in answers] == [b"[[%d.0,%d.0]]" % (n, n) for n in (1, 2, 4, 3, 1)]
     assert client.get("_status").json()["models"]["m4"]["evictions"] == 1
 
 
 def test_plan_does_not_warn_of_lazy_models_that_take_turns(archive):
-    made = plan.make_plan(zoo(archive, 2)._handler._worker.config)
+    made = plan.make_plan(zoo(archive, 2)._engine.config)
     assert made.failures == ()
     assert made.required_bytes - made.runtime_bytes == min(4, 2 * made.workers.count) * BYTES
 
@@ -168,11 +165,11 @@ def test_language_models_that_fit_one_at_a_time_both_finish_their_generations(ar
     archive.config(f"loadbay: {{memory_budget: {size * 3 // 2}}}\nmodels: {{a: {entry}, b: {entry}}}")
     client = archive.client()
     alone = client.post("a", "Hi").content
-    engine = client._handler._worker.manager.store["a"].revision.loaded.model.module
+    engine = client._engine._manager.store["a"].revision.loaded.model.module
     closed, close = [], engine.close
     engine.close = lambda: closed.append(close())
-    answers = send(client._handler, client._context, [_message(n, "Hi", None, None, None) for n in "ab"])
-    assert [(answer.status, answer.body) for answer in answers] == [(200, alone)] * 2
+    answers = client.batch([("a", "Hi"), ("b", "Hi")])
+    assert [(answer.status_code, answer.content) for answer in answers] == [(200, alone)] * 2
     assert (held(client), len(closed)) == ({"b"}, 1)
 
 
@@ -189,7 +186,7 @@ def test_load_for_a_request_shows_in_the_report_only_once_it_is_slow(archive):
     folder = archive.write("signals/empty", "").parent
     for quiet_seconds, shown in [(60, "idle"), (0, "loading")]:
         client = zoo(archive, None, "slow: {class: 'slow:Slow', path: signals, load: lazy}")
-        board = client._handler._worker.status
+        board = client._engine.status.files
         with patch.object(loader, "_QUIET_SECONDS", quiet_seconds), ThreadPoolExecutor() as pool:
             reply = pool.submit(client.post, "slow", json=ONE)
             eventually((folder / "begun").exists)
@@ -202,7 +199,7 @@ def test_load_for_a_request_shows_in_the_report_only_once_it_is_slow(archive):
 
 def test_a_model_that_has_loaded_but_is_not_published_yet_can_still_make_room(archive, monkeypatch):
     client = zoo(archive, 1)
-    manager = client._handler._worker.manager
+    manager = client._engine._manager
     publish, admit, was_asked = manager.store.publish, manager._admission.admit, threading.Event()
     is_publishing = threading.Event()
 

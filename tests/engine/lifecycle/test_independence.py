@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from loadbay.config import read_config
 from loadbay.engine.crash.marks import Marks, mark_of
-from loadbay.failures import Failure
-from loadbay.host.memory import Room
 from loadbay.engine.lifecycle import ledger, load_queue
 from loadbay.engine.status.status_store import local_reports
+from loadbay.failures import Failure
+from loadbay.host.memory import Room
 from tests.support.archives import Archive, entry_of, eventually
+from tests.support.configs import read_config
 
 ONE = [[1, 1]]
 CLASSES = """
@@ -49,7 +49,7 @@ def hung(archive, state_dir, monkeypatch):
         models = f"hung: {{class: 'mine:Hung', load: lazy, {entry}}}, {more}"
         archive.config(f"loadbay: {{state_dir: '{state_dir}'}}\nmodels: {{{models}}}")
         client = archive.client()
-        client._handler._worker.manager.load(["hung"])
+        client._engine._manager.load(["hung"])
         eventually(lambda: entry_of(client, "hung")["state"] == "loading")
         return client
 

@@ -69,7 +69,7 @@ def test_no_class_is_entered_twice_no_lease_sees_a_closed_model_and_nothing_dead
         load = "eager" if name == "a" else "lazy"
         entries += f"  {name}: {{class: 'mine:Guarded', path: {name}.txt, uses: {uses}, load: {load}}}\n"
     archive.config(f"loadbay: {{memory_budget: {5 * BYTES}}}\nmodels:\n{entries}")
-    models = archive.client()._handler._worker.manager
+    models = archive.client()._engine._manager
     import mine
 
     def answer(name):

@@ -2,11 +2,11 @@ import time
 
 import pytest
 
-from loadbay.config import read_config
 from loadbay.engine.crash.marks import mark_of
-from loadbay.failures import Failure
 from loadbay.engine.lifecycle import retries
+from loadbay.failures import Failure
 from tests.support.archives import Archive, entry_of, eventually, failure_of
+from tests.support.configs import read_config
 
 
 def state(client, name):

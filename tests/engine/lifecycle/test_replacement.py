@@ -225,7 +225,7 @@ def test_pipelines_warm_up_never_overlaps_a_request_to_its_peer(archive):
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(client.post, "k", json=[[5, 5]])
         assert mine.inside.wait(60)
-        client._handler._worker.manager.load(["via"])
+        client._engine._manager.load(["via"])
         assert reply.result().json() == [[5, 5]]
     eventually(lambda: entry_of(client, "via")["state"] == "ready")
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from loadbay.config import read_config
 from loadbay.engine.runtime import threads
+from loadbay.models.ranks.rank_group import RankGroup
+from tests.support.configs import read_config
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "zoo_9000", "OMP_NUM_THREADS": "1"}
 
@@ -23,5 +24,5 @@ def test_threads_are_sized_unless_the_user_set_them(archive, monkeypatch, enviro
     monkeypatch.setattr(threads, "threads_each", lambda _: 5)
     monkeypatch.setattr(torch, "set_num_threads", calls.append)
     archive.config(config)
-    threads.take_cpus(read_config(archive.folder, "model-config.yaml", discover=lambda _: {}), 0, 1)
+    threads.take_cpus(read_config(archive.folder, "model-config.yaml", discover=lambda _: {}), 1, RankGroup())
     assert calls == chosen

@@ -1,7 +1,8 @@
 import pytest
 
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.engine.runtime import allocator
+from tests.support.configs import read_config
 
 
 @pytest.mark.parametrize(("has_cuda", "kinds"), [(True, ["version_mismatch"]), (False, [])])

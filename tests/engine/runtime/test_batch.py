@@ -1,8 +1,4 @@
-import json
-
 import pytest
-
-from loadbay.frontends.torchserve.in_process import Message, send
 
 
 @pytest.fixture
@@ -32,10 +28,7 @@ def batch(archive):
     client = archive.client()
 
     def run(*pairs):
-        messages = [
-            Message(name, {"Host": "x"}, {"body": (text.encode(), "text/plain")}) for name, text in pairs
-        ]
-        return [(r.status, json.loads(r.body)) for r in send(client._handler, client._context, messages)]
+        return [(reply.status_code, reply.json()) for reply in client.batch(pairs)]
 
     return run
 
@@ -72,21 +65,15 @@ def test_module_that_returns_its_own_buffer_gives_each_request_its_own_answer(ar
     """)
     archive.config("models: {a: {class: 'mine:Reusing'}}")
     client = archive.client()
-    messages = [Message("a", {"Host": "x"}, {"body": (b"[%d]" % n, "")}) for n in (1, 2, 3)]
-    assert [r.body for r in send(client._handler, client._context, messages)] == [
-        b"[2.0]",
-        b"[4.0]",
-        b"[6.0]",
-    ]
+    assert [reply.json() for reply in client.batch([("a", [n]) for n in (1, 2, 3)])] == [[2], [4], [6]]
 
 
 def together(archive, result, *bodies):
     archive.classes(f"class Mine(Model):\n    def inference(self, inputs): return {result}")
     archive.config("models: {a: {class: 'mine:Mine'}}")
     client = archive.client()
-    fields = ({"body": (json.dumps(body).encode(), "application/json")} for body in bodies)
-    replies = send(client._handler, client._context, [Message("a", {"Host": "x"}, one) for one in fields])
-    return [json.loads(reply.body) if reply.status == 200 else reply.status for reply in replies]
+    replies = client.batch([("a", body) for body in bodies])
+    return [reply.json() if reply.status_code == 200 else reply.status_code for reply in replies]
 
 
 @pytest.mark.parametrize("result", ["torch.cat(inputs), torch.cat(inputs).argmax(-1)", "inputs[0] * 2"])

@@ -3,16 +3,17 @@
 import ctypes
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
 
-from loadbay.failures import Failure, Kind
 from loadbay.engine.lifecycle import manager
 from loadbay.engine.lifecycle.revision import Lease
+from loadbay.engine.options import EngineOptions
 from loadbay.engine.scheduling import supervisor
 from loadbay.engine.scheduling.cpu_shares import CpuShares
-from loadbay.engine.engine import Worker
+from loadbay.failures import Failure, Kind
 from tests.support.archives import entry_of, eventually
 
 CLASSES = """
@@ -180,7 +181,9 @@ def test_spoilt_context_is_known_before_the_request_that_spoilt_it_is_answered(s
 
     restarts = []
     monkeypatch.setattr(manager, "spoilt_context", spoilt_context)
-    monkeypatch.setattr(Worker, "restart", lambda _, is_idle: restarts.append(is_idle))
+    monkeypatch.setattr(
+        "loadbay.testing.EngineOptions", partial(EngineOptions, on_fatal=lambda: restarts.append(True))
+    )
     assert serve("k: {class: 'mine:Interrupts'}").post("k", json=[1]).status_code == 500
     assert restarts == [True]
 
@@ -188,7 +191,9 @@ def test_spoilt_context_is_known_before_the_request_that_spoilt_it_is_answered(s
 def test_warm_up_that_spoils_the_context_restarts_the_worker(serve, monkeypatch):
     restarts = []
     monkeypatch.setattr(manager, "spoilt_context", lambda: Failure(Kind.DEVICE_UNAVAILABLE, "Spoilt."))
-    monkeypatch.setattr(Worker, "restart", lambda _, is_idle: restarts.append(is_idle))
+    monkeypatch.setattr(
+        "loadbay.testing.EngineOptions", partial(EngineOptions, on_fatal=lambda: restarts.append(True))
+    )
     client = serve("wide: {path: a.pt, load: lazy, warmup: {shape: [1, 3]}}")
     assert (client.post("a", json=[[1, 1]]).status_code, restarts) == (200, [])
     assert (client.post("wide", json=[[1, 1]]).status_code, restarts) == (503, [True])

@@ -1,5 +1,5 @@
 # For `promtool test rules`: each rule fires for a sick archive, and none for a healthy one.
-rule_files: [../../configs/alerts.yaml]
+rule_files: [../../../configs/alerts.yaml]
 tests:
   - interval: 1m
     input_series:

@@ -1,10 +1,11 @@
 import shutil
 
-from loadbay.failures import Failure, Kind
 from loadbay.engine.status.activity import activity_of, live_report
+
 from loadbay.api.report import is_ready
-from loadbay.engine.status.status_store import StatusStore, local_reports
 from loadbay.api.traffic import Traffic
+from loadbay.engine.status.status_store import StatusStore, local_reports
+from loadbay.failures import Failure, Kind
 
 
 def worker(state_dir, state, archive="zoo/1.0", server="1"):

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from loadbay import check
 from loadbay.cli import app
-from tests import handlers
+from tests.support import handlers
 from tests.support.archives import entry_of, eventually, failure_of
 from tests.support.repositories import ONES, Repository, factor, messages, wait_for_factor
 

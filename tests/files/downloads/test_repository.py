@@ -63,7 +63,7 @@ def test_a_removed_model_answers_the_request_that_it_holds(archive, repository, 
         held = pool.submit(factor, client, "slow")
         eventually((tmp_path / "gate.entered").exists)
         repository.models(a=repository.times(2))
-        eventually(lambda: "slow" not in client._handler._worker.manager.store)
+        eventually(lambda: "slow" not in client._engine._manager.store)
         gate.touch()
         assert held.result() == 7
 
@@ -232,7 +232,7 @@ def test_an_entry_that_is_rolled_back_while_it_loads_never_answers(archive, repo
     with caplog.at_level("INFO"), traffic(partial(factor, client, "a")) as (answers,):
         gate.touch()
         wait_for_factor(client, "b", 3)
-        client._handler._worker.manager._queue.stop()
+        client._engine._manager._queue.stop()
     assert set(answers) == {2}
     assert "a is ready" not in caplog.text
 

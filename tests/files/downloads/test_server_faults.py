@@ -9,16 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadbay.models.backends.settings.folders import named_folders
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.checks.followed_config import FollowedConfig
+from loadbay.config import CONFIG_NAME
 from loadbay.config.urls import shown, without_password
 from loadbay.failures import LoadError, summary
 from loadbay.failures.wording import traceback_text
-from loadbay.models.llm.checks.folder import find_folders
-from loadbay.models.downloads import Downloads
-from loadbay.checks.followed_config import FollowedConfig
 from loadbay.files.downloads.remote_file import download, files_at
+from loadbay.models.backends.settings.folders import named_folders
+from loadbay.models.downloads import Downloads
+from loadbay.models.llm.checks.folder import find_folders
 from tests.support.archives import entry_of, eventually
+from tests.support.configs import read_config
 from tests.support.repositories import ONES
 from tests.support.s3 import KEY, SECRET, s3_server
 from tests.support.sites import Bucket, Web, page, site

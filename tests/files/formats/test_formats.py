@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from loadbay.files.formats.identify import Format, discover, identify
 from loadbay.config.schema import MODEL_NAME
+from loadbay.files.formats.identify import Format, discover, identify
 from tests.support.scripted import saved
 
 STATE = {"weight": torch.ones(2)}

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from loadbay.files.formats.labels import read_labels
 from loadbay.failures import LoadError
+from loadbay.files.formats.labels import read_labels
 
 
 @pytest.mark.parametrize(

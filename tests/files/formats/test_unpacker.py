@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from loadbay.failures import LoadError
 from loadbay.files.formats import unpacker
 from loadbay.files.formats.torchscript import read_index
 from loadbay.files.formats.unpacker import Unpacker
-from loadbay.failures import LoadError
 
 SUFFIXES = [".mar", ".tar.gz"]
 

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 
-from loadbay.files.huggingface.hub import is_hub_name
-from loadbay.files.huggingface.download import cached_folder, described_at, download_model
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.failures import LoadError
 from loadbay.failures.wording import traceback_text
+from loadbay.files.huggingface.download import cached_folder, described_at, download_model
+from loadbay.files.huggingface.hub import is_hub_name
+from tests.support.configs import read_config
 from tests.support.sites import Hub, site
 
 SHARDS = [f"model.safetensors-0000{number}-of-00002.safetensors" for number in (1, 2)]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from loadbay.checks import inspect
+from loadbay.frontends.torchserve.key_checks import check_frontend
+from tests.support.configs import inspect
 
 MODELS = "models:\n  a: {path: a.pt}\n"
 
@@ -68,5 +69,7 @@ def test_we_refuse_the_same_yaml_as_the_real_frontend(archive):
     command = ["java", "-cp", jar, archive.write("Probe.java", PROBE), *files]
     printed = subprocess.run(command, cwd=archive.folder, capture_output=True, text=True, check=True).stdout
     theirs = [line == "read=true" for line in printed.splitlines() if line.startswith("read=")]
-    assert [not list(inspect(archive.folder, file.name).config.other_failures()) for file in files] == theirs
+    assert [
+        not list(check_frontend(inspect(archive.folder, file.name).config.document)) for file in files
+    ] == theirs
     assert sum(theirs) == 4

@@ -3,9 +3,6 @@ from pathlib import Path
 import pytest
 
 import loadbay
-from loadbay.cli.plan_table import show_plan
-from loadbay.config import read_config
-from loadbay.checks import inspect
 from loadbay.checks.plan import (
     FORK_SERVER_BYTES,
     FRONTEND_BYTES,
@@ -14,10 +11,12 @@ from loadbay.checks.plan import (
     estimate,
     make_plan,
 )
+from loadbay.cli.plan_table import show_plan
 from loadbay.frontends.torchserve.mode_checks import check_rank_ports, check_serving_mode, siblings_warning
 from loadbay.testing import Client
-from tests.support.entries import config_of
 from tests.checks.test_plan import FOUR, leave
+from tests.support.configs import inspect, read_config
+from tests.support.entries import config_of
 
 QUEUES = "continuousBatching: true\nbatchSize: 64\nmaxBatchDelay: 1"
 ONE = "minWorkers: 1\nmaxWorkers: 1"
@@ -103,10 +102,10 @@ def test_check_says_how_to_close_the_ports_of_ranks(archive, monkeypatch, torchr
 
 
 def test_no_shipped_config_turns_on_continuous_batching_or_opens_a_port():
-    files = list((Path(__file__).parents[2] / "configs").glob("*/model-config.yaml"))
+    files = list((Path(__file__).parents[3] / "configs").glob("*/model-config.yaml"))
     assert len(files) >= 3
     for config in (read_config(file.parent, file.name, lambda _: {}) for file in files):
-        assert not config.frontend("continuousBatching", False)
+        assert not config.document.top_level("continuousBatching", False)
         assert not list(check_rank_ports(config))
 
 

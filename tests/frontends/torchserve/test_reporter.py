@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 
-from loadbay.failures import Failure, Kind, LoadError
-from loadbay.engine.runtime.batch import outcome_of
-from loadbay.frontends.torchserve.prometheus import send_sample
 from loadbay.api.responses import error_response
-from loadbay.frontends.torchserve.reporter import Reporter
-from loadbay.engine.status.status_store import StatusStore
 from loadbay.api.traffic import Traffic
+from loadbay.engine.runtime.batch import outcome_of
+from loadbay.engine.status.status_store import StatusStore
+from loadbay.failures import Failure, Kind, LoadError
+from loadbay.frontends.torchserve.prometheus import send_sample
+from loadbay.frontends.torchserve.reporter import Reporter
 
 
 @pytest.fixture
@@ -21,11 +21,12 @@ def worker(archive, caplog):
     caplog.set_level(logging.INFO)
     archive.scaler("a.pt")
     archive.config("models: {a: {path: a.pt}, gone: {path: gone.pt}}")
-    return archive.client()._handler._worker
+    return archive.client()._engine
 
 
 def reporter_of(worker, traffic):
-    return Reporter(worker.manager.store, worker.status, traffic, partial(send_sample, "zoo/1.0"))
+    worker.status.traffic = traffic
+    return Reporter(worker.status, partial(send_sample, "zoo/1.0"))
 
 
 def sent(caplog, name="", keep=False):
@@ -59,7 +60,7 @@ def test_many_busy_models_are_reported_less_often_and_nothing_is_lost(worker, ca
 
 
 def test_depth_is_summed_over_workers_and_ends_at_zero(worker, caplog):
-    peer = StatusStore(worker.status._state_dir, worker.status.archive, worker.status._identity["server"])
+    peer = StatusStore(worker.options.state_dir, worker.options.archive, worker.options.server)
     peer.post({"failures": [], "models": {}})
     reporter = reporter_of(worker, traffic := Traffic())
     reporter.tick(0)

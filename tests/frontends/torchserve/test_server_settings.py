@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from loadbay.config.document import Document
-from loadbay.host.properties import parse_properties
 from loadbay.config.timeouts import Timeouts
-from loadbay.frontends.torchserve.server_settings import derive_timeouts
+from loadbay.frontends.torchserve.deployment import derive_timeouts
+from loadbay.host.properties import parse_properties
 
 SNAPSHOT = r"""
 # default_response_timeout=1\

@@ -3,24 +3,22 @@
 from collections import Counter
 
 import pytest
+from loadbay.frontends.torchserve.batch_row import BatchRow
 
 from loadbay.failures.request_errors import ModelBusy
-from loadbay.model import Request
-from loadbay.api.job import Job
-from loadbay.frontends.torchserve.batch_row import BatchRow
-from loadbay.api.pending import Pending
+from loadbay.frontends.torchserve.rows import BatchRow
 from loadbay.frontends.torchserve.slots import admit
 
 
-def row(model):
-    return BatchRow(model, Pending(Job(model, Request(b"")), None), "http", arrived=0)
+def row(model, request_id=""):
+    return BatchRow(request_id, "http", arrived=0, model=model)
 
 
 def flood(models, slots, now=1, has_own_limit=lambda _: False):
     """Each model's requests arrive one in each round, and none is ever answered."""
     held = []
     for model in models:
-        for new in admit([*held, row(model)], slots, now, has_own_limit):
+        for new in admit([*held, row(model)], slots, now, has_own_limit, lambda *_: None):
             new.is_submitted = True
             held.append(new)
     return Counter(one.model for one in held)
@@ -40,8 +38,8 @@ def test_max_queue_replaces_the_share():
     assert flood("a" * 8, 8, has_own_limit=lambda _: True) == {"a": 8}
 
 
-@pytest.mark.parametrize(("now", "outcome"), [(0.01, type(None)), (1, ModelBusy)])
-def test_a_burst_waits_for_a_quick_model_and_is_refused_by_a_slow_one(now, outcome):
-    rows = [row("a") for _ in range(8)]
-    assert admit(rows, 8, now, lambda _: False) == rows[:6]
-    assert [type(one.jobs[0].outcome) for one in rows[6:]] == [outcome] * 2
+@pytest.mark.parametrize(("now", "refusals"), [(0.01, {}), (1, {"6": ModelBusy, "7": ModelBusy})])
+def test_a_burst_waits_for_a_quick_model_and_is_refused_by_a_slow_one(now, refusals):
+    rows, refused = [row("a", str(number)) for number in range(8)], {}
+    assert admit(rows, 8, now, lambda _: False, refused.__setitem__) == rows[:6]
+    assert {request_id: type(error) for request_id, error in refused.items()} == refusals

@@ -80,7 +80,11 @@ def test_children_do_not_share_their_random_numbers(start):
 
 
 def test_the_fork_server_has_run_nothing_and_imported_nothing_that_touches_cuda(start):
-    modules = ["loadbay.models.backends.handler.host", "loadbay.engine.isolation.model_process", "loadbay.cli.trial_load"]
+    modules = [
+        "loadbay.models.backends.handler.host",
+        "loadbay.engine.isolation.model_process",
+        "loadbay.cli.trial_load",
+    ]
     seen = "import sys\nresult = 'ts.torch_handler.base_handler' in sys.modules"
     assert run(start(modules=modules), seen) is False
     watched = f"""

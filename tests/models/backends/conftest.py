@@ -1,7 +1,7 @@
 import pytest
 
 from loadbay.models.backends import registry
-from tests.models.backends import toy
+from tests.support import toy
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 from loadbay import check
+from loadbay.failures import LoadError
 from loadbay.files.formats.exported import NoProgram, read_program
 from loadbay.files.formats.torchscript import DamagedArchive
 from loadbay.files.formats.zips import OverLimit
-from loadbay.failures import LoadError
 from tests.support.archives import failure_of
 
 exports = pytest.mark.skipif(not hasattr(torch, "export"), reason="this torch has no torch.export")

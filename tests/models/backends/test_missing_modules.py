@@ -4,11 +4,11 @@ import shutil
 import pytest
 import torch
 
-from loadbay.config import read_config
 from loadbay.checks.code import check_classes
 from tests.support.archives import Archive, failure_of
-from tests.support.scripted import rewritten
+from tests.support.configs import read_config
 from tests.support.handlers import function, mar
+from tests.support.scripted import rewritten
 
 LOADS = """
     class Whole(Model):

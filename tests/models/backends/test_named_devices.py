@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from loadbay import check
-from loadbay.config import read_config
-from loadbay.failures import recognise
 from loadbay.checks.models import check_model
 from loadbay.engine.runtime.placement import place
+from loadbay.failures import recognise
 from tests.support.archives import entry_of, failure_of
+from tests.support.configs import read_config
 from tests.support.scripted import saved, spec_of
 from tests.support.traces import save_positions
 

@@ -7,9 +7,9 @@ import pytest
 from loadbay import check
 from loadbay.cli.archiver import pack
 from loadbay.failures import diagnose
+from tests.models.tasks.test_text import tokenizer_json
 from tests.support.archives import entry_of, failure_of
 from tests.support.onnx_graphs import graph, linear, noise, onnx, onnxruntime, save
-from tests.models.tasks.test_text import tokenizer_json
 
 IMAGE, TEXT = "task: image-classification", "task: text-embedding, tokenizer: tokenizer.json"
 

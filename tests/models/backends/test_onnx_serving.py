@@ -6,9 +6,9 @@ import safetensors.numpy
 import torch
 from PIL import Image
 
+from tests.models.tasks.test_text import TEXTS, WORDS, tokenizer_json
 from tests.support.archives import entry_of, failure_of
 from tests.support.onnx_graphs import graph, linear, noise, run, save
-from tests.models.tasks.test_text import TEXTS, WORDS, tokenizer_json
 
 ROW = [[1] * 64]
 LOOKUP = """(int64[n] ids, double[n, 2] scale) => (double[n, 2] scaled, int64[n] doubled) {

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import loadbay
-from loadbay.models.backends import registry
-from loadbay.config import read_config
 from loadbay.cli.json_schema import json_schema
 from loadbay.failures import Failure, Kind
+from loadbay.models.backends import registry
+from tests.support.configs import read_config
 from tests.support.toy import Toy
 
 

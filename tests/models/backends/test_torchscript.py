@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from loadbay.failures import Kind, LoadError
 from loadbay.models.backends.base import Estimate
 from loadbay.models.backends.registry import named
-from loadbay.failures import Kind, LoadError
 from tests.support.scripted import CPU, rewritten, saved, spec_of
 
 

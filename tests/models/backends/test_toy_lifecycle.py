@@ -1,8 +1,8 @@
 """The lifecycle measures, describes and closes a module through its backend."""
 
-from tests.support.archives import eventually
-from tests.models.backends import toy
 from tests.models.backends.test_toy import answer, report
+from tests.support import toy
+from tests.support.archives import eventually
 
 
 def test_toy_is_measured_and_described_by_its_backend(archive, toys):

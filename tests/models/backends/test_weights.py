@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from loadbay.models.backends.weights import meta_tensors, weight_bytes
 from loadbay.failures import LoadError
+from loadbay.models.backends.weights import meta_tensors, weight_bytes
 from tests.support.scripted import saved
 
 

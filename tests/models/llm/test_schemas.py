@@ -6,9 +6,9 @@ import jsonschema
 import pytest
 import torch
 
+from loadbay.model import BadRequest
 from loadbay.models.llm import grammar
 from loadbay.models.llm.grammar import Constraint, Vocabulary
-from loadbay.model import BadRequest
 from tests.support.llms import tokenizer
 
 TOKENIZER = tokenizer()

@@ -3,8 +3,8 @@ import torch
 import yaml
 
 from loadbay import Model
-from loadbay.config import read_config
 from loadbay.models.tasks import task_class
+from tests.support.configs import read_config
 
 
 @pytest.fixture(scope="module")

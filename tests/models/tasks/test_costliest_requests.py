@@ -13,9 +13,9 @@ import yaml
 from PIL import Image
 
 from demo.photographs import CAT
-from tests import faults
-from tests import hf_models as tiny
 from tests.models.backends.transformers.test_pipelines import CASES
+from tests.support import faults
+from tests.support import hf_models as tiny
 from tests.support.sounds import sound_file, video_file
 
 CAP = 2 << 30

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from loadbay import Request
 from loadbay.cli.load_check import load_each
-from loadbay.checks import inspect
-from tests.support.archives import entry_of, failure_of
-from tests.support.scripted import saved
 from tests.models.tasks.test_image import PHOTO
 from tests.models.tasks.test_image import saved as image_file
 from tests.models.tasks.test_text import FILES, WORDS
+from tests.support.archives import entry_of, failure_of
+from tests.support.configs import inspect
+from tests.support.scripted import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PNG, OTHER_PNG = image_file(PHOTO), image_file(PHOTO.rotate(180))

@@ -5,11 +5,11 @@ import pytest
 import tritonclient.http as triton
 
 from loadbay import Request
-from loadbay.config import ModelSpec
 from loadbay.api.envelopes import Tensors
+from loadbay.config import ModelSpec
 from loadbay.models.tasks.formats.oip import JSON_LENGTH
 from loadbay.testing import Client
-from tests import onnx_graphs
+from tests.support import onnx_graphs
 
 TEXTS = [["café"], [""]]
 

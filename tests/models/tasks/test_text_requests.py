@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, processors
 from loadbay import BadRequest, Model, Request
 from loadbay.models.tasks.fields import BOOKKEEPING
 from loadbay.testing import Client
-from tests import hf_models
-from tests.support.archives import Archive, entry_of
 from tests.models.tasks.test_text import WORDS, Reordered, Tokenwise, tokenizer_json, traced
+from tests.support import hf_models
+from tests.support.archives import Archive, entry_of
 
 LONG = "a b c " * 4
 BODIES = {

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from loadbay import check
-from loadbay.models.backends.onnx.runtime import can_export
 from loadbay.model import BadRequest
+from loadbay.models.backends.onnx.runtime import can_export
 from loadbay.models.tuning import search, tuner
 from loadbay.models.tuning.onnx_module import Graph, OnnxModule
 from tests.support.archives import eventually

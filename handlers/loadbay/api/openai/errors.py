@@ -3,20 +3,11 @@
 from dataclasses import replace
 
 import orjson
+from pydantic.alias_generators import to_snake
 
 from loadbay.answer import Answer
 
 _TYPES = {429: "rate_limit_error"}
-_CODES = {
-    "BadRequest": "bad_request",
-    "ModelNotFound": "model_not_found",
-    "InferenceFailure": "inference_failure",
-    "InferenceTimeout": "inference_timeout",
-    "ModelCrashed": "model_crashed",
-    "ModelBusy": "model_busy",
-    "ModelLoading": "model_loading",
-    "ModelLoadFailure": "model_load_failure",
-}
 
 
 def openai_error(response: Answer, param: str | None = None, code: str | None = None) -> Answer:
@@ -28,7 +19,7 @@ def openai_error(response: Answer, param: str | None = None, code: str | None = 
             response.status, "invalid_request_error" if response.status < 500 else "server_error"
         ),
         "param": param,
-        "code": code or _CODES[ours["type"]],
+        "code": code or to_snake(ours["type"]),
         **({"failures": ours["failures"]} if "failures" in ours else {}),
     }
     return replace(response, body=orjson.dumps({"error": error}))

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 import orjson
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from loadbay.models.llm.request_fields import Fields, Fraction, RepetitionPenalty, StopStrings, first_problem
 from loadbay.model import BadRequest
+from loadbay.models.llm.request_fields import Fields, Fraction, RepetitionPenalty, StopStrings, first_problem
 from loadbay.models.tasks import fields
 
 MAX_CHOICES = 64

@@ -8,12 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from loadbay.models.llm.generation import Prompt
-from loadbay.models.llm.grammar import Grammar
-from loadbay.models.llm.sampling import Sampling
-from loadbay.models.llm.schemas import Schema
-from loadbay.models.llm.tool_calls import CALL_TAG, ForcedCall, Reader, has_tagged_json_calls
-from loadbay.model import BadRequest
 from loadbay.api.openai.parameters import (
     MAX_CHOICES,
     BadParameter,
@@ -23,6 +17,12 @@ from loadbay.api.openai.parameters import (
     SamplingParameters,
     Tool,
 )
+from loadbay.model import BadRequest
+from loadbay.models.llm.generation import Prompt
+from loadbay.models.llm.grammar import Grammar
+from loadbay.models.llm.sampling import Sampling
+from loadbay.models.llm.schemas import Schema
+from loadbay.models.llm.tool_calls import CALL_TAG, ForcedCall, Reader, has_tagged_json_calls
 
 if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from loadbay.answer import Answer
-from loadbay.api.stream import Stream
 from loadbay.api.openai.choices import ChatChoice, TextChoice
 from loadbay.api.openai.parameters import Chat, Completion
 from loadbay.api.openai.prompts import choices_for
+from loadbay.api.pending import event
+from loadbay.api.stream import Stream
 
 if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration
@@ -73,7 +74,3 @@ class Streamed(Whole):
         if is_last and with_usage:
             chunks.append({**heading, "choices": [], "usage": self._usage()})
         return b"".join(event(orjson.dumps(chunk)) for chunk in chunks)
-
-
-def event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"

@@ -10,9 +10,9 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from loadbay.answer import TOKENS_HEADER, Answer
+from loadbay.api.openai.parameters import BadParameter
 from loadbay.config.schema import AnyCase
 from loadbay.failures.request_errors import InferenceFailure
-from loadbay.api.openai.parameters import BadParameter
 from loadbay.models.tasks.texts import MAX_TEXTS
 
 

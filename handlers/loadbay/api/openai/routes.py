@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loadbay.answer import Answer
-from loadbay.failures import listed
-from loadbay.models.llm.generation import TooLong
-from loadbay.models.llm.prefix_cache import cache_scope
-from loadbay.model import BadRequest, Request
-from loadbay.engine.scheduling.generating import SkipsClass
-from loadbay.api.job import Job
 from loadbay.api.call import FORM_ADVICE, Call
+from loadbay.api.catalog import Catalog
+from loadbay.api.job import Job
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.openai.parameters import BadParameter, Chat, Completion, read_parameters
-from loadbay.api.openai.replies import Streamed, Whole, event
+from loadbay.api.openai.replies import Streamed, Whole
 from loadbay.api.openai.retrieval import Embeddings, Rerank, Retrieval
 from loadbay.api.pending import Pending, Routed
 from loadbay.api.responses import (
@@ -28,10 +23,12 @@ from loadbay.api.responses import (
     no_route,
     not_found,
 )
+from loadbay.api.stream import SkipsClass
 from loadbay.api.traffic import NO_MODEL
-
-if TYPE_CHECKING:
-    from loadbay.engine.engine import Worker
+from loadbay.failures import listed
+from loadbay.model import BadRequest, Request
+from loadbay.models.llm.generation import TooLong
+from loadbay.models.llm.prefix_cache import cache_scope
 
 _ROUTES = ["v1/models", "v1/completions", "v1/chat/completions", "v1/embeddings", "v1/rerank"]
 _GENERATION = "text-generation"
@@ -39,8 +36,8 @@ _TASKS = (_GENERATION, Embeddings.task, Rerank.task)
 
 
 class OpenAI:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._models, self._created = worker, worker.manager.store, int(time.time())
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._models, self._created = catalog, catalog.models, int(time.time())
 
     def _names(self, tasks: Collection[str]) -> list[str]:
         return [name for name in self._models if self._serves(name, tasks)]
@@ -49,8 +46,8 @@ class OpenAI:
         """An entry that could not be read may have any task, and its failure is the answer to give."""
         if name not in self._models:
             return False
-        if (slot := self._models[name]).weights:
-            return all(self._serves(member, tasks) for member in slot.weights)
+        if (slot := self._models[name]).split:
+            return all(self._serves(member, tasks) for member in slot.split)
         return not slot.spec or slot.spec.task in tasks
 
     def answer(self, call: Call) -> Routed:
@@ -81,16 +78,16 @@ class OpenAI:
                 raise BadRequest("The body should be a JSON object.")
             if not self._serves(named := self._named(task, data, call), [task]):
                 return name, self._unknown(named, [task])
-            name = self._worker.manager.member_for(named)
+            name = self._catalog.resolve(named)
             return name, start(name, data, call)
         except BadRequest as error:
-            return name, _describe_error(call, error, has_begun=False)
+            return name, _describe_error(call, error)
 
     def _named(self, task: str, data: dict[str, Any], call: Call) -> str:
-        if isinstance(name := data.get("model") or call.model, str):
+        if isinstance(name := data.get("model") or next(filter(None, call.names), None), str):
             return name
         names = self._names([task])
-        if name or not (name := names[0] if len(names) == 1 else self._worker.default):
+        if name or not (name := names[0] if len(names) == 1 else self._catalog.settings.default):
             raise BadParameter("model", f"Name a {task} model: {listed(names) or 'none is here'}.")
         return name
 
@@ -106,7 +103,7 @@ def _generating(kind: type[Completion | Chat], name: str, data: dict[str, Any], 
     reply = Streamed if asked.stream else Whole
     scope = cache_scope(call.request.headers, asked.cache_salt)
     job = Job(name, call.request, lambda task: reply(task, asked, scope))
-    return Pending(job, partial(_describe_error, call, streams=bool(asked.stream)))
+    return Pending(job, partial(_describe_error, call))
 
 
 def _retrieving(kind: type[Retrieval], name: str, data: dict[str, Any], call: Call) -> Pending:
@@ -115,12 +112,11 @@ def _retrieving(kind: type[Retrieval], name: str, data: dict[str, Any], call: Ca
     return Pending(Job(name, request), partial(_describe_error, call), partial(asked.rewritten, name))
 
 
-def _describe_error(call: Call, error: Exception, has_begun: bool, *, streams: bool = False) -> Answer:
+def _describe_error(call: Call, error: Exception) -> Answer:
     if isinstance(error, BadParameter | SkipsClass):
         return openai_error(bad_request(str(error)), getattr(error, "param", "model"))
     if isinstance(error, TooLong):
         return openai_error(bad_request(str(error)), code="context_length_exceeded")
     if isinstance(error, BadRequest) and call.form_encoded:
         return openai_error(bad_request(f"{error} {FORM_ADVICE}"))
-    response = openai_error(error_response(error))
-    return replace(response, body=event(response.body)) if has_begun and streams else response
+    return openai_error(error_response(error))

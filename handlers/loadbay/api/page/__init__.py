@@ -2,40 +2,29 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from loadbay.failures import human_bytes
-from loadbay.engine.lifecycle.ledger import Ledger
-from loadbay.engine.lifecycle.store import ModelStore
-from loadbay.engine.status.activity import activity_of
+from loadbay.answer import Answer
 from loadbay.api.page.view import duration, view
-from loadbay.engine.status.status_store import StatusStore
-from loadbay.api.traffic import Traffic
+from loadbay.api.report import Report
+from loadbay.api.traffic import Activity
+from loadbay.failures import human_bytes
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
 
-def status_page(
-    models: ModelStore, status: StatusStore, traffic: Traffic, budget: int | None
-) -> tuple[bytes, dict[str, str]]:
-    """The page, and the headers to send with it."""
-    activities = [activity_of(models, traffic), *status.shared_by_peers()]
-    limit = budget or Ledger(revision.estimate for revision in models.open_revisions()).capacity()
+def status_page(report: Report, activities: Sequence[Activity]) -> Answer:
     template, policy = _template()
-    page = template.render(
-        view(status.report(), activities, limit),
-        archive=status.archive,
-        has_budget=bool(budget),
-        isolated_by_config={name for name, slot in models.items() if slot.spec and slot.spec.wants_process},
-    )
+    page = template.render(view(report, activities))
     headers = {
         "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
         "X-Content-Type-Options": "nosniff",
     }
-    return page.encode(errors="backslashreplace"), headers
+    return Answer(page.encode(errors="backslashreplace"), "text/html; charset=utf-8", headers=headers)
 
 
 @cache

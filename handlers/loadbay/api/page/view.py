@@ -8,10 +8,9 @@ from datetime import datetime, timezone
 from operator import add
 from typing import Any
 
-from loadbay.engine.status.activity import Activity
 from loadbay.api.page.timeline import Load, timeline
 from loadbay.api.report import Report, is_ready
-from loadbay.api.traffic import Batches, Tally, tallies
+from loadbay.api.traffic import Activity, Batches, Tally, tallies
 
 _WORST_FIRST = ("failed", "loading", "ready", "idle")
 _NAMED_SEGMENTS = 5
@@ -26,13 +25,18 @@ class Segment:
     """Both in percent."""
 
 
-def view(report: Report, activities: Sequence[Activity], limit: int) -> dict[str, Any]:
+def view(report: Report, activities: Sequence[Activity]) -> dict[str, Any]:
     models = sorted(report["models"].items(), key=lambda item: _WORST_FIRST.index(item[1]["state"]))
     rows = [row for activity in activities for row in activity["requests"]]
     by_model = tallies(rows)
     bars, load_seconds = timeline(_loads(activities))
     weights = max((activity["weights"] for activity in activities), key=lambda held: sum(held.values()))
+    own = activities[0]
+    limit = own["budget"] or own["capacity"]
     return {
+        "archive": own["archive"],
+        "has_budget": bool(own["budget"]),
+        "isolated_by_config": set(own["isolated_by_config"]),
         "report": report,
         "is_ready": is_ready(report),
         "now": datetime.now(timezone.utc),

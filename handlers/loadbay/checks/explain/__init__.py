@@ -2,9 +2,9 @@
 
 from typing import TextIO
 
-from loadbay.failures.failure import Failure
 from loadbay.checks.explain.root_causes import distinct_failures
 from loadbay.checks.explain.worker_streams import occurrences
+from loadbay.failures.failure import Failure
 
 __all__ = ["explain_log"]
 

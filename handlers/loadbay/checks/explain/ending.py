@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadbay.failures.failure import Kind
-from loadbay.checks.explain.occurrence import Evidence, Occurrence
 from loadbay.checks.explain.line_prefixes import Source
+from loadbay.checks.explain.occurrence import Evidence, Occurrence
+from loadbay.failures.failure import Kind
 
 _MAX_KEPT = 1000
 _NEAR_A_DEATH = 100  # lines

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field, replace
 
+from loadbay.checks.explain.line_prefixes import Source
+from loadbay.checks.explain.occurrence import Evidence, Occurrence
 from loadbay.failures.chain import ChainedError, diagnose_chain
 from loadbay.failures.failure import Failure, Kind
-from loadbay.checks.explain.occurrence import Evidence, Occurrence
-from loadbay.checks.explain.line_prefixes import Source
 from loadbay.failures.matching import Match, rule_match
 from loadbay.failures.signatures import GENERAL_RULES, Priority, guesses
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from loadbay.failures.failure import Failure, Kind
 from loadbay.checks.explain.occurrence import Evidence, Occurrence
+from loadbay.failures.failure import Failure, Kind
 from loadbay.failures.signatures import SIGNATURES
 
 _MAX_CAUSES = 1000

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from loadbay.failures.failure import Failure
 from loadbay.checks.explain.error_lines import error_reach
+from loadbay.checks.explain.line_prefixes import Source
 from loadbay.checks.explain.logged_error import LoggedError, Message
 from loadbay.checks.explain.occurrence import Evidence, Occurrence
-from loadbay.checks.explain.line_prefixes import Source
+from loadbay.failures.failure import Failure
 from loadbay.failures.matching import Match, best_match, is_harmless, is_warning
 from loadbay.failures.signatures import Priority
 

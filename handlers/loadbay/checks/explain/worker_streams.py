@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from loadbay.failures.failure import Kind
 from loadbay.checks.explain.ending import Ending
+from loadbay.checks.explain.line_prefixes import Line, Source, split
 from loadbay.checks.explain.lines import marked_blocks
 from loadbay.checks.explain.occurrence import Evidence, Occurrence
-from loadbay.checks.explain.line_prefixes import Line, Source, split
 from loadbay.checks.explain.records import unfolded
 from loadbay.checks.explain.tracebacks import TracebackReader
+from loadbay.failures.failure import Kind
 
 _STATE_CHANGE = re.compile(r"(W-\d+-\S+) State change (\w+) -> (\w+)")
 _LOADED = "WORKER_MODEL_LOADED"

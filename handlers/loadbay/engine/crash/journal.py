@@ -22,7 +22,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from loadbay.models.backends.registry import host_fault
 from loadbay.engine.crash import death_monitor
 from loadbay.engine.crash.backend_pause import BackendPauses
 from loadbay.engine.crash.call_table import CallTable
@@ -32,10 +31,11 @@ from loadbay.engine.crash.native_output import capture
 from loadbay.engine.crash.records import LoadRecord, WorkerFiles, workers
 from loadbay.engine.crash.watchdog import exit_if_longer_than
 from loadbay.failures import printable
-from loadbay.host.state_dir import hold, make_private, write_whole
 from loadbay.host.processes import lineage
+from loadbay.host.state_dir import hold, make_private, write_whole
 from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.trace import stage
+from loadbay.models.backends.registry import host_fault
 
 log = logging.getLogger("loadbay")
 
@@ -49,11 +49,17 @@ class Excluded(Exception):
 
 class Journal:
     def __init__(
-        self, state_dir: Path, connection: int | None, response_timeout: float, rank: int = 0
+        self,
+        state_dir: Path,
+        response_timeout: float,
+        *,
+        rank: int,
+        owns_process: bool,
+        connection: int | None,
     ) -> None:
-        """`connection` is the descriptor of the socket to TorchServe's frontend, when there is one."""
+        """`connection` is the descriptor of the socket to the frontend, when there is one."""
         self.marks, self.pauses, self.calls = Marks(state_dir), BackendPauses(state_dir), CallTable()
-        self._state_dir, self._connection = state_dir, connection
+        self._state_dir, self._connection, self._owns_process = state_dir, connection, owns_process
         self._response_timeout, self._rank = response_timeout, rank
         self._files = WorkerFiles(state_dir / "loading", uuid.uuid4().hex)
         self._loads: dict[Path, LoadRecord] = {}
@@ -65,7 +71,7 @@ class Journal:
         self._has_warned = self._is_forgotten = False
         with self._host_lock():
             self._loads_of_live_workers()
-        if connection is not None:  # The test client's process is its caller's.
+        if owns_process:
             self._record_signals()
         # An exit that Python runs is no crash, though a load in native code may abort in the course of it.
         atexit.register(self.forget)
@@ -212,7 +218,7 @@ class Journal:
         self.calls.keep_in(self._files.calls)
         for path, record in self._loads.items():
             self._write(path, record)
-        if self._monitor and self._connection is not None:
+        if self._monitor and self._owns_process:
             self._record_signals()
         self._monitor = self._monitor or self._start_monitor(live.fileno())
 
@@ -232,7 +238,7 @@ class Journal:
             self._files.calls,
             self._files.ending,
         ]
-        if self._connection is not None:  # The test client's process is its caller's.
+        if self._owns_process:
             tags = lineage.own_tags()
             lineage.tag_this_process(tags)
             arguments += [lineage.__file__, tags.start, tags.stop]

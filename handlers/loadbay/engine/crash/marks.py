@@ -9,11 +9,11 @@ from pathlib import Path
 import orjson
 from pydantic import BaseModel
 
-from loadbay.files.stamps import Stamp, stamp
+from loadbay.checks.model_id import mark_name, model_id
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure
+from loadbay.files.stamps import Stamp, stamp
 from loadbay.host.state_dir import make_private, write_whole
-from loadbay.checks.model_id import mark_name, model_id
 
 _FORMAT = 1
 

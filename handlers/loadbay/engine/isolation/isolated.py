@@ -11,32 +11,32 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.engine.crash.crash_report import child_death, timed_out
+from loadbay.engine.isolation import model_process
+from loadbay.engine.isolation.proxies import RemoteEngine, RemoteModel, use
+from loadbay.engine.lifecycle.load_sequence import load_model, runs_singly
+from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
+from loadbay.engine.runtime.batch import run_batch
+from loadbay.engine.runtime.cuda_context import spoilt_context
+from loadbay.engine.runtime.placement import CPU, device_name
 from loadbay.failures import Failure, LoadError, Stage
 from loadbay.failures.request_errors import InferenceFailure, ModelCrashed, NeverRan
 from loadbay.host.mappings import move_to_copy
-from loadbay.engine.lifecycle.load_sequence import load_model
-from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
-from loadbay.model import BadRequest, Model
 from loadbay.host.processes.channel import Unread
 from loadbay.host.processes.process import Process
-from loadbay.engine.runtime.cuda_context import spoilt_context
-from loadbay.engine.runtime.placement import CPU, device_name
-from loadbay.engine.scheduling import model_process
-from loadbay.engine.runtime.batch import run_batch
-from loadbay.engine.isolation.proxies import RemoteEngine, RemoteModel, use
-from loadbay.models.tasks import task_class
 from loadbay.host.telemetry.progress import on_progress
+from loadbay.model import BadRequest, Model
+from loadbay.models.backends.registry import backend_for
+from loadbay.models.tasks import task_class
 
 if TYPE_CHECKING:
-    from loadbay.models.backends.base import ModuleHost
+    from loadbay.api.job import Outcome
     from loadbay.config import Settings
     from loadbay.engine.lifecycle.loader import LoadRequest
-    from loadbay.model import Request
-    from loadbay.host.processes.launcher import Launch
     from loadbay.engine.runtime.batch import Deliver, SendPart
-    from loadbay.api.job import Outcome
+    from loadbay.host.processes.launcher import Launch
+    from loadbay.model import Request
+    from loadbay.models.backends.base import ModuleHost
     from loadbay.models.tasks.text_generation import TextGeneration
 
 log = logging.getLogger("loadbay")
@@ -73,6 +73,10 @@ class Isolated:
     @property
     def warnings(self) -> Sequence[Failure]:
         return self._summary.warnings
+
+    @property
+    def takes_one_at_a_time(self) -> bool:
+        return runs_singly(self.spec) and not self.spec.class_
 
     def facts(self) -> dict[str, Any]:
         return self._summary.facts

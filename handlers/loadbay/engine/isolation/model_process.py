@@ -7,21 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loadbay.models.backends.registry import register
+from loadbay.api.job import Outcome
 from loadbay.config import ModelSpec, Settings
-from loadbay.failures import Failure, LoadError, Stage
-from loadbay.host.thread_count import use_threads
+from loadbay.engine.isolation import proxies
 from loadbay.engine.lifecycle.attempt import failures_of
 from loadbay.engine.lifecycle.load_sequence import Loaded, load_model
-from loadbay.model import BadRequest, Request
+from loadbay.engine.runtime.allocator import apply_allocator
+from loadbay.failures import Failure, LoadError, Stage
 from loadbay.host.processes.channel import portable
 from loadbay.host.processes.child import ask_parent
 from loadbay.host.processes.launcher import launcher
-from loadbay.engine.runtime.allocator import apply_allocator
-from loadbay.engine.scheduling import batch, remote
-from loadbay.api.job import Outcome
 from loadbay.host.telemetry.progress import on_progress
 from loadbay.host.telemetry.tags import subject
+from loadbay.model import BadRequest, Request
+from loadbay.models.backends.registry import register
 
 _loaded: Loaded
 
@@ -48,7 +47,9 @@ def load(spec: ModelSpec, devices: Mapping[str, torch.device], tune_until: float
     global _loaded
     subject.set(spec.name)
     on_progress.set(partial(ask_parent, "progress"))
-    peers = {name: remote.RemoteModel(partial(ask_parent, "peer", name), devices[name]) for name in spec.uses}
+    peers = {
+        name: proxies.RemoteModel(partial(ask_parent, "peer", name), devices[name]) for name in spec.uses
+    }
     stage: Stage = "load"
 
     def enter(next_stage: Stage) -> None:
@@ -71,10 +72,9 @@ def run_batch(requests: Sequence[Request], threads: int) -> dict[int, Outcome]:
     def deliver(index: int, outcome: Outcome) -> None:
         outcomes[index] = portable(outcome) if isinstance(outcome, BadRequest) else outcome
 
-    use_threads(threads)
-    batch.run_batch(_loaded, requests, deliver, partial(ask_parent, "part"))
+    _loaded.run_batch(requests, deliver, partial(ask_parent, "part"), threads)
     return outcomes
 
 
 def use(*arguments: Any) -> Any:
-    return remote.use(_loaded.model, *arguments)
+    return proxies.use(_loaded.model, *arguments)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from loadbay.models.llm.engine import Engine
-from loadbay.model import Model, Request
 from loadbay.engine.runtime.placement import pinned
+from loadbay.model import Model, Request
+from loadbay.models.llm.engine import Engine
 
 Send = Callable[..., Any]
 """Takes the arguments of `use`, but for the model."""

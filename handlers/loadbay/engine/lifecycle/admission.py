@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from loadbay.models.backends.base import Estimate
+from loadbay.checks.gpu_room import GpuRoom
+from loadbay.checks.shortage import gpu_shortage
 from loadbay.config import Config, ModelSpec
-from loadbay.failures import Failure, LoadError, errors
 from loadbay.engine.lifecycle.ledger import Ledger
 from loadbay.engine.lifecycle.revision import Revision
 from loadbay.engine.lifecycle.store import ModelStore
-from loadbay.checks.gpu_room import GpuRoom
-from loadbay.checks.shortage import gpu_shortage
 from loadbay.engine.runtime.placement import usable_bytes
+from loadbay.failures import Failure, LoadError, errors
+from loadbay.models.backends.base import Estimate
 
 
 class NoRoomYet(LoadError):

@@ -6,16 +6,16 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from loadbay.models.backends.registry import explained
 from loadbay.config import ModelSpec
 from loadbay.engine.crash.crash_report import timed_out
-from loadbay.failures import Failure, Kind, Stage, diagnose, traceback_text
 from loadbay.engine.lifecycle.classes import line_that_raised
 from loadbay.engine.lifecycle.replicas import OnStage, Replicas
 from loadbay.engine.runtime.interruption import interrupt, stack_of
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
+from loadbay.failures import Failure, Kind, Stage, diagnose, traceback_text
 from loadbay.host.telemetry.progress import on_progress
+from loadbay.models.backends.registry import explained
 
 log = logging.getLogger("loadbay")
 

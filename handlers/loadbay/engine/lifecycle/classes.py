@@ -10,12 +10,12 @@ from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 
-from loadbay.files.stamps import stamp
-from loadbay.models.backends.handler.imports import forget_workers_module, workers_modules
+from loadbay.checks.model_files import source_files
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.stamps import stamp
 from loadbay.model import Model
-from loadbay.checks.model_files import source_files
+from loadbay.models.backends.handler.imports import forget_workers_module, workers_modules
 
 
 def model_class(spec: ModelSpec) -> type[Model]:

@@ -8,15 +8,15 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from loadbay.checks import Findings, check_model
+from loadbay.checks.findings import check_entries
+from loadbay.checks.followed_config import FollowedConfig
 from loadbay.config import Config, ModelSpec
-from loadbay.failures import Failure, Kind, by_model, errors, listed, traceback_text
 from loadbay.engine.lifecycle.load_checks import upstream_failure
 from loadbay.engine.lifecycle.manager import ModelManager
 from loadbay.engine.lifecycle.splits import can_take_over, state_of
-from loadbay.checks import Findings, check_model
-from loadbay.checks.findings import check_entries
+from loadbay.failures import Failure, Kind, by_model, errors, listed, traceback_text
 from loadbay.files.watching.config_file import ConfigFile
-from loadbay.checks.followed_config import FollowedConfig
 from loadbay.host.telemetry.failure_log import log_failures
 
 log = logging.getLogger("loadbay")
@@ -37,7 +37,7 @@ class Edits:
         self._followed: FollowedConfig = findings.followed
         self._manager, self._store, self._entries = manager, manager.store, manager.entries
         self._busy, self._on_removed, self._on_failures = busy, on_removed, on_failures
-        self._written = _as_written(findings.config)
+        self._frontend, self._written = findings.frontend, _as_written(findings.config)
         self._failures = findings.of_following
         self._new_splits: dict[str, ModelSpec] = {}
         """Those that wait for their members, while what they replace still answers."""
@@ -94,7 +94,7 @@ class Edits:
                 wanted.follow_lines(moved)
         if changed or gone:
             log.info("loadbay: the config has changed for %s", listed([*changed, *sorted(gone)]))
-        found = by_model([*config.failures, *check_entries(replace(config, models=changed))])
+        found = by_model([*config.failures, *check_entries(replace(config, models=changed), self._frontend)])
         slots = {}
         for name, spec in changed.items():
             if name in self._store and (old := self._store[name]).spec and old.state in ("ready", "idle"):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from loadbay.config import ModelSpec
-from loadbay.failures import Failure, errors
 from loadbay.engine.lifecycle.store import Slot, as_refused_replacement
+from loadbay.failures import Failure, errors
 
 
 class Entries:

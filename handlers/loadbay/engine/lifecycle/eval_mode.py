@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from loadbay.files.formats.training_mode import in_torchscript
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, listed
+from loadbay.files.formats.training_mode import in_torchscript
 from loadbay.model import Model
 
 _MOST_LEVELS = 4

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from loadbay.files.stamps import stamp
-from loadbay.config import ModelSpec
 from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
+from loadbay.config import ModelSpec
+from loadbay.files.stamps import stamp
 
 # So an idle worker costs the same with any number of models, and it takes longer to go round more of them.
 _FILES_PER_LOOK = 20

@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure
+from loadbay.models.backends.registry import backend_for
 
 RESTART_SECONDS = (0, 0.5, 1, 2, 4, 8)
 _HEALTHY_SECONDS = 60

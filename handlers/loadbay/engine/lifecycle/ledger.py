@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 
-from loadbay.models.backends.base import Estimate
+from loadbay.checks.shortage import out_of_addresses, out_of_memory, over_budget
 from loadbay.config import Config, ModelSpec
 from loadbay.failures import Failure
 from loadbay.host.cgroups import in_memory
 from loadbay.host.memory import Room, free_addresses, free_memory
-from loadbay.frontends.torchserve.deployment import count_workers
-from loadbay.checks.shortage import out_of_addresses, out_of_memory, over_budget
+from loadbay.models.backends.base import Estimate
 
 
 class Ledger:
@@ -68,7 +67,7 @@ class Ledger:
         elif (addresses := free_addresses()) and wanted.bytes > addresses.free + self._freed_addresses:
             failure = out_of_addresses(spec, wanted.bytes, addresses)
         elif needed and needed > (room := self._room(wanted, reserved)).free + self._freed_private:
-            failure = out_of_memory(spec, needed, room, count_workers(config))
+            failure = out_of_memory(spec, needed, room, config.deployment.workers)
         else:
             return
         yield replace(failure, stage="load")

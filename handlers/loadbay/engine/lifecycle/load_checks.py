@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from loadbay.files.formats.identify import COPY_AGAIN
+from loadbay.checks.model_files import weight_files
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind
 from loadbay.files.file_id import file_id
-from loadbay.checks.model_files import weight_files
+from loadbay.files.formats.identify import COPY_AGAIN
 
 
 def damaged_files(spec: ModelSpec) -> Iterator[Failure]:

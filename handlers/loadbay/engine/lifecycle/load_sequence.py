@@ -5,7 +5,7 @@ A worker and `loadbay check --load` both run them.
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -14,22 +14,25 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from loadbay.config import ModelSpec
+from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.engine.lifecycle.classes import model_class
+from loadbay.engine.lifecycle.eval_mode import put_in_eval_mode
+from loadbay.engine.lifecycle.module_checks import check_module
+from loadbay.engine.runtime.batch import Deliver, SendPart, run_batch
+from loadbay.engine.runtime.placement import device_name, pinned
+from loadbay.engine.runtime.reclaim import reclaim
+from loadbay.failures import Failure, Kind, LoadError, Stage, errors, listed
+from loadbay.host.mappings import move_to_copy
+from loadbay.host.telemetry.trace import stage
+from loadbay.host.thread_count import use_threads
+from loadbay.model import Model, Request
 from loadbay.models.backends.base import Backend
 from loadbay.models.backends.missing_modules import naming_missing_modules
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.weights import bytes_by_device, meta_tensors, weight_bytes
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError, Stage, errors, listed
-from loadbay.host.mappings import move_to_copy
-from loadbay.engine.lifecycle.classes import model_class
-from loadbay.engine.lifecycle.eval_mode import put_in_eval_mode
-from loadbay.engine.lifecycle.module_checks import check_module
-from loadbay.model import Model
-from loadbay.engine.runtime.placement import device_name, pinned
-from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.models.tasks import Task, task_class
 from loadbay.models.tasks.warmup import keeps
-from loadbay.host.telemetry.trace import stage
 
 if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration
@@ -64,6 +67,17 @@ class Loaded:
     @property
     def pid(self) -> int:
         return os.getpid()
+
+    @property
+    def takes_one_at_a_time(self) -> bool:
+        return runs_singly(self.spec) and keeps(self.model, "inference")
+
+    def run_batch(
+        self, requests: Sequence[Request], deliver: Deliver, send_part: SendPart, threads: int
+    ) -> float:
+        use_threads(threads)
+        run_batch(self, requests, deliver, send_part)
+        return 0
 
     def move_to_copy(self, path: str) -> None:
         move_to_copy(path)
@@ -106,6 +120,11 @@ class Loaded:
         size = weight_bytes(self.model.module) if result.kept else self.bytes
         reclaim()
         return replace(self, verified=verified, bytes=size, tuning=result.model_dump(exclude_none=True))
+
+
+def runs_singly(spec: ModelSpec) -> bool:
+    """Whether its task calls the module once for each request of a batch."""
+    return spec.task in PIPELINE_TASKS or (spec.task == "tensor" and not spec.batch)
 
 
 def load_model(

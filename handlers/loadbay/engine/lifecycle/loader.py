@@ -11,14 +11,14 @@ from pathlib import Path
 
 import torch
 
-from loadbay.files.stamps import stamp
-from loadbay.models.backends.base import Estimate
-from loadbay.models.backends.registry import backend_for
-from loadbay.config import Config, ModelSpec
+from loadbay.checks import Findings
+from loadbay.checks.findings import check_entries
+from loadbay.checks.model_files import weight_files
+from loadbay.checks.model_id import mark_name, model_id, revision_id
+from loadbay.checks.models import check_model
+from loadbay.checks.plan import estimate
+from loadbay.config import ModelSpec
 from loadbay.engine.crash.journal import Excluded, Journal
-from loadbay.failures import Failure, Kind, LoadError, errors
-from loadbay.host.mappings import file_mappings
-from loadbay.host.memory import private_bytes
 from loadbay.engine.lifecycle.admission import Admission, Claim, NoRoomYet, clear_gpu
 from loadbay.engine.lifecycle.attempt import Attempt, Load
 from loadbay.engine.lifecycle.harm import as_warning, is_to_be_isolated, may_be_isolated
@@ -32,18 +32,19 @@ from loadbay.engine.lifecycle.revision import Revision
 from loadbay.engine.lifecycle.running_calls import RunningCalls
 from loadbay.engine.lifecycle.store import ModelStore
 from loadbay.engine.lifecycle.write_guard import GuardedFile, WriteGuard
-from loadbay.model import Model
-from loadbay.checks.findings import check_entries
-from loadbay.checks.model_files import weight_files
-from loadbay.checks.model_id import mark_name, model_id, revision_id
-from loadbay.checks.models import check_model
-from loadbay.checks.plan import estimate
-from loadbay.host.processes.process import NO_PROCESS
 from loadbay.engine.runtime.placement import place, spread
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.engine.runtime.torch_defaults import torch_defaults_kept
+from loadbay.failures import Failure, Kind, LoadError, errors
+from loadbay.files.stamps import stamp
+from loadbay.host.mappings import file_mappings
+from loadbay.host.memory import private_bytes
+from loadbay.host.processes.process import NO_PROCESS
 from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.trace import stage
+from loadbay.model import Model
+from loadbay.models.backends.base import Estimate
+from loadbay.models.backends.registry import backend_for
 
 log = logging.getLogger("loadbay")
 
@@ -86,14 +87,14 @@ class Loader:
 
     def __init__(
         self,
-        config: Config,
+        findings: Findings,
         context: LoadContext,
         store: ModelStore,
         admission: Admission,
         calls: RunningCalls,
         on_harm: OnHarm,
     ) -> None:
-        self._config, self._store, self._admission, self._calls = config, store, admission, calls
+        self._findings, self._store, self._admission, self._calls = findings, store, admission, calls
         self._journal, self._guard, self._context = context.journal, context.guard, context
         self._on_harm = on_harm
         self.requests_may_run = threading.Event()
@@ -188,7 +189,11 @@ class Loader:
     def _check(self, spec: ModelSpec) -> list[Failure]:
         """Raises the errors, and gives the warnings."""
         is_retry = self._store[spec.name].state == "failed"
-        of_versions = check_entries(replace(self._config, models={spec.name: spec})) if is_retry else ()
+        of_versions = (
+            check_entries(replace(self._findings.config, models={spec.name: spec}), self._findings.frontend)
+            if is_retry
+            else ()
+        )
         found = list(check_model(spec, digest=True))
         if faults := errors([*of_versions, *found]) or list(damaged_files(spec)):
             raise LoadError(*faults)

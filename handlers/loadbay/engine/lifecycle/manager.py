@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from loadbay.models.backends.registry import backend_for
+from loadbay.checks import Findings
+from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.config import ModelSpec
 from loadbay.config.reader import read_entry
 from loadbay.engine.crash.marks import mark_of
-from loadbay.failures import Failure, Kind, LoadError, by_model, diagnose, errors, human_bytes, traceback_text
 from loadbay.engine.lifecycle.admission import Admission
 from loadbay.engine.lifecycle.entries import Entries, is_same_entry
 from loadbay.engine.lifecycle.file_watcher import FileWatcher
@@ -28,14 +28,14 @@ from loadbay.engine.lifecycle.revision import Lease, Revision
 from loadbay.engine.lifecycle.running_calls import RunningCalls
 from loadbay.engine.lifecycle.splits import pick, shares_of
 from loadbay.engine.lifecycle.store import ModelStore, Slot
-from loadbay.checks import Findings
-from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.engine.runtime.cuda_context import spoilt_context
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
-from loadbay.models.downloads import Downloads, with_urls
+from loadbay.failures import Failure, Kind, LoadError, by_model, diagnose, errors, human_bytes, traceback_text
 from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.tags import about
+from loadbay.models.backends.registry import backend_for
+from loadbay.models.downloads import Downloads, with_urls
 
 log = logging.getLogger("loadbay")
 
@@ -57,6 +57,7 @@ class ModelManager:
         context: LoadContext,
         call_timeout: float,
         on_change: Callable[[str, dict[str, Any] | None], None],
+        on_fatal: Callable[[], None],
     ) -> None:
         config = findings.config
         self._journal, self.downloads = context.journal, Downloads(config.settings.cache_size)
@@ -67,10 +68,12 @@ class ModelManager:
             _first_slots(findings, self.entries), findings.failures, on_change, self._admission.closed
         )
         self.calls = RunningCalls(self._journal.calls, call_timeout, self.harmed)
-        self._loader = Loader(config, context, self.store, self._admission, self.calls, self._instance_harmed)
+        self._loader = Loader(
+            findings, context, self.store, self._admission, self.calls, self._instance_harmed
+        )
         self._restarts, self._harms_stamp = RestartBackoff(), self._journal.marks.harms_stamp()
         self.first_loads_awaited_until = 0.0
-        self.needs_restart = False
+        self._on_fatal, self.needs_restart = on_fatal, False
         """This process can no longer use its GPU."""
         self._watcher, self._retries = FileWatcher(), Retries()
         self._loaded_files: dict[str, Snapshot | None] = {}
@@ -132,7 +135,7 @@ class ModelManager:
 
     def member_for(self, name: str) -> str:
         """The model that answers one request for this name. A split's idle members load meanwhile."""
-        if not self.store[name].weights:
+        if not self.store[name].split:
             return name
         shares = shares_of(name, self.store)
         if self.store[member := pick(shares)].state == "ready":
@@ -156,7 +159,7 @@ class ModelManager:
                 if self.store[name].state == "idle":
                     self.load([name], first=True)
                 slot = self.store[name]
-                if slot.weights and slot.state != "failed":  # It became a split just now.
+                if slot.split and slot.state != "failed":  # It became a split just now.
                     return self.lease(self.member_for(name), patience)
                 if slot.state == "failed":
                     self._retries.requested(name)
@@ -199,6 +202,7 @@ class ModelManager:
         for suspect in _on_workers_gpus([*in_worker, *self.calls.revisions()]) or in_worker:
             self.note_harm(suspect, failure)
         self.needs_restart = True
+        self._on_fatal()
 
     def _check_cuda_after_load(self, spec: ModelSpec) -> None:
         """A warm-up can spoil the context too. The next worker then loads the model in a child process."""
@@ -208,6 +212,7 @@ class ModelManager:
             for suspect in _on_workers_gpus(self.calls.revisions()):
                 self.note_harm(suspect, failure)
             self.needs_restart = True
+            self._on_fatal()
 
     def _instance_harmed(self, instance: Instance, failure: Failure) -> None:
         with self._one_harm:  # Both a caller and the process's watcher tell of a death.
@@ -225,7 +230,7 @@ class ModelManager:
             self.store.withdraw(revision)
         if spec.load == "eager":
             self.store.want(name)
-        if self.store[name].state == "idle" and not self.store[name].weights:
+        if self.store[name].state == "idle" and not self.store[name].split:
             self.update_pipelines(name, has_changed=False)  # It is lazy, and no longer loaded.
             return False
         is_wanted = partial(self._is_still_wanted, spec)

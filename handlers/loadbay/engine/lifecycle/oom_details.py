@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from loadbay.failures import Failure, Kind, human_bytes, listed
 from loadbay.engine.lifecycle.revision import Revision
+from loadbay.failures import Failure, Kind, human_bytes, listed
+from loadbay.failures.request_errors import InferenceFailure
 
 _FRAGMENTED = "In the config, that is `loadbay: {allocator: {expandable_segments: true}}`."
 
@@ -38,6 +39,19 @@ def with_holders(failure: Failure, device: torch.device, revisions: Iterable[Rev
         hint = f"{hint} {_FRAGMENTED}"
     details = {**_totals(device), **failure.details, "device": str(device), "held_bytes": held}
     return replace(failure, message=message, hint=hint, details=details)
+
+
+def naming_holders(
+    error: InferenceFailure, revision: Revision, open_revisions: Callable[[], Collection[Revision]]
+) -> InferenceFailure:
+    """A request's error, with `with_holders` applied to its failures."""
+    if not error.failures:
+        return error
+    held = open_revisions()
+    failures = [with_holders(one, revision.device, held) for one in error.failures]
+    named = InferenceFailure(f"{revision.spec.name}: {' '.join(one.message for one in failures)}", failures)
+    named.status = error.status
+    return named
 
 
 def _totals(gpu: torch.device) -> dict[str, int]:

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     import torch
 
     from loadbay.config import ModelSpec
+    from loadbay.engine.runtime.batch import Deliver, SendPart
     from loadbay.failures import Failure, Stage
-    from loadbay.model import Model
+    from loadbay.model import Model, Request
     from loadbay.models.tasks.text_generation import TextGeneration
 
 
@@ -42,6 +43,13 @@ class Instance(Protocol):
     def warnings(self) -> Sequence[Failure]: ...
     @property
     def pid(self) -> int: ...
+    @property
+    def takes_one_at_a_time(self) -> bool: ...
+
+    def run_batch(
+        self, requests: Sequence[Request], deliver: Deliver, send_part: SendPart, threads: int
+    ) -> float:
+        """Gives the CPU seconds that it took in other processes."""
 
     def facts(self) -> dict[str, Any]: ...
     def move_to_copy(self, path: str) -> None: ...

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from loadbay.models.backends.registry import is_retried_once
 from loadbay.failures import Failure, errors
+from loadbay.models.backends.registry import is_retried_once
 
 BACKOFF_SECONDS = (1, 2, 4, 8, 16, 32)
 """After the last of these, only a request for the model brings another try, as far apart as the last."""

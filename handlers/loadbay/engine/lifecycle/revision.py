@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 from loadbay.engine.lifecycle.harm import may_be_isolated
 
 if TYPE_CHECKING:
-    from loadbay.models.backends.base import Estimate
-    from loadbay.failures import Failure
     from loadbay.engine.lifecycle.peers import Peers
     from loadbay.engine.lifecycle.replicas import Instance, Replicas
     from loadbay.engine.lifecycle.running_calls import RunningCalls
     from loadbay.engine.lifecycle.write_guard import GuardedFile
+    from loadbay.failures import Failure
+    from loadbay.models.backends.base import Estimate
 
 
 class Revision:

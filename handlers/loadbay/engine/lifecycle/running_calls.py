@@ -11,22 +11,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from loadbay.failures.request_errors import InferenceTimeout
-from loadbay.engine.runtime.interruption import interrupt
+from loadbay.engine.runtime.interruption import Interrupted, interrupt
 from loadbay.engine.runtime.torch_defaults import torch_defaults_kept
+from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.host.telemetry.progress import on_progress
 
 if TYPE_CHECKING:
     from loadbay.engine.crash.call_table import CallTable
-    from loadbay.failures import Failure
     from loadbay.engine.lifecycle.replicas import Replica
     from loadbay.engine.lifecycle.revision import Revision
+    from loadbay.failures import Failure
 
 _LOCK_POLL_SECONDS = 0.05
-
-
-class Interrupted(BaseException):
-    """Ends a call that has passed its timeout, and whose requests have been answered."""
 
 
 class RevisionIsStuck(InferenceTimeout):

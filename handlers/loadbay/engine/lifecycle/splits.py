@@ -21,7 +21,7 @@ def state_of(weights: Mapping[str, float], slots: Mapping[str, Slot]) -> State:
 
 def shares_of(name: str, slots: Mapping[str, Slot]) -> dict[str, float]:
     """The models that stand for this name now. One that is failed or loading does only if none is better."""
-    if not (weights := slots[name].weights):
+    if not (weights := slots[name].split):
         return {name: 1}
     best = slots[name].state
     wanted = {"ready", "idle"} if best == "ready" else {best}
@@ -43,7 +43,7 @@ def can_take_over(weights: Mapping[str, float], slots: Mapping[str, Slot]) -> bo
 
 
 def leads_to(name: str, weights: Mapping[str, float], slots: Mapping[str, Slot]) -> bool:
-    return any(one == name or leads_to(name, slots[one].weights or {}, slots) for one in weights)
+    return any(one == name or leads_to(name, slots[one].split or {}, slots) for one in weights)
 
 
 def pick(shares: Mapping[Member, float]) -> Member:

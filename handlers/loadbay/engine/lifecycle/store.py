@@ -11,19 +11,19 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from loadbay.failures import Failure, Kind, errors, traceback_text
-from loadbay.host.mappings import unmapping
+from loadbay.checks.model_id import model_id, revision_id
 from loadbay.engine.lifecycle.harm import is_to_be_isolated
 from loadbay.engine.lifecycle.load_checks import upstream_failure
 from loadbay.engine.lifecycle.revision import Lease, Revision
 from loadbay.engine.lifecycle.splits import leads_to, state_of
-from loadbay.checks.model_id import model_id, revision_id
 from loadbay.engine.runtime.reclaim import reclaim
+from loadbay.failures import Failure, Kind, errors, traceback_text
+from loadbay.host.mappings import unmapping
 from loadbay.host.telemetry.failure_log import log_failures
 
 if TYPE_CHECKING:
-    from loadbay.models.backends.base import Estimate
     from loadbay.config import ModelSpec
+    from loadbay.models.backends.base import Estimate
 
 log = logging.getLogger("loadbay")
 
@@ -55,7 +55,7 @@ class Slot:
     span: Span | None = None
     wanted_since: float | None = None
     """When it went from `idle` to `loading`. Requests wait only for such a load."""
-    weights: Mapping[str, float] | None = None
+    split: Mapping[str, float] | None = None
     """For a split, whose state follows from its members'."""
     is_new: bool = False
     """An edit has added it, and it has not been ready yet. Until then, readiness does not wait for it."""
@@ -65,7 +65,11 @@ class Slot:
         cls, spec: ModelSpec, warnings: tuple[Failure, ...], failures: tuple[Failure, ...] = ()
     ) -> Slot:
         state: State = "idle" if spec.load == "lazy" else "loading"
-        return cls(spec, state, warnings=warnings, failures=failures, weights=spec.split)
+        return cls(spec, state, warnings=warnings, failures=failures, split=spec.split)
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        return self.revision.facts if self.revision else {}
 
     @property
     def can_answer(self) -> bool:
@@ -74,7 +78,7 @@ class Slot:
     @property
     def is_serving(self) -> bool:
         """Whether it answers without a load of its own."""
-        return bool(self.revision or (self.weights and self.can_answer))
+        return bool(self.revision or (self.split and self.can_answer))
 
     def all_failures(self) -> list[Failure]:
         return [*self.failures, *filter(None, [self.harm]), *self.revision_warnings, *self.warnings]
@@ -84,10 +88,10 @@ class Slot:
         entry: dict[str, Any] = {"state": self.state, "required": self.spec is None or self.spec.required}
         if self.is_new:
             entry["new"] = True
-        if self.spec and self.weights:
+        if self.spec and self.split:
             entry |= {
                 "task": "split",
-                "split": dict(self.weights),
+                "split": dict(self.split),
                 "isolated": False,
                 "revision": revision_id(model_id(self.spec)),
             }
@@ -213,12 +217,12 @@ class ModelStore(Mapping[str, Slot]):
     def _follow_members(self, names: Iterable[str], *, quietly: bool = False) -> None:
         """Give each split among these the state that its members give it."""
         for name in names:
-            if (slot := self[name]).weights and slot.spec:
-                for member in slot.weights:
+            if (slot := self[name]).split and slot.spec:
+                for member in slot.split:
                     self._splits_of[member].add(name)
                 failures = tuple(one for one in slot.failures if one.severity == "warning")
-                if (state := state_of(slot.weights, self._slots)) == "failed":
-                    members = [member for member, weight in slot.weights.items() if weight]
+                if (state := state_of(slot.split, self._slots)) == "failed":
+                    members = [member for member, weight in slot.split.items() if weight]
                     failures += tuple(
                         replace(upstream_failure(slot.spec, one), model=name) for one in members
                     )
@@ -266,7 +270,7 @@ class ModelStore(Mapping[str, Slot]):
     def want(self, name: str, *, quietly: bool = True) -> bool:
         """Move an idle model to `loading`. Done `quietly`, that is reported only with its next change."""
         with self._lock:
-            if is_idle := self[name].state == "idle" and not self[name].weights:
+            if is_idle := self[name].state == "idle" and not self[name].split:
                 self._update(name, state="loading", wanted_since=time.monotonic(), quietly=quietly)
             return is_idle
 
@@ -302,7 +306,7 @@ class ModelStore(Mapping[str, Slot]):
                 name,
                 state="ready",
                 spec=revision.spec,
-                weights=None,
+                split=None,
                 warnings=tuple(one for one in old.warnings if one not in revision.warnings),
                 revision_warnings=revision.warnings,
                 failures=(),
@@ -329,7 +333,7 @@ class ModelStore(Mapping[str, Slot]):
                 failures = [as_refused_replacement(failure) for failure in failures]
                 self._end_load(name, failures=tuple(failures))
             else:
-                self._end_load(name, state="failed", failures=tuple(failures), weights=None)
+                self._end_load(name, state="failed", failures=tuple(failures), split=None)
         log_failures(failures)
 
     # Unloading
@@ -431,7 +435,7 @@ class ModelStore(Mapping[str, Slot]):
             self._changed.notify_all()
             if not quietly and name in self:
                 self._on_change(name, slot.entry())
-            splits = [one for one in self._splits_of.get(name, ()) if name in (self[one].weights or ())]
+            splits = [one for one in self._splits_of.get(name, ()) if name in (self[one].split or ())]
             self._follow_members(splits, quietly=quietly)
 
 

@@ -1,1 +1,1 @@
-"""Settings of this process: device placement, CPU threads, the allocator and precision."""
+"""Running models in this process: a batch, its device, its threads and its memory."""

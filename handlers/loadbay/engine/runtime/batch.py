@@ -6,22 +6,22 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from loadbay.answer import Answer, CutText, as_response_says, encode_parts, marked_truncated
-from loadbay.models.backends.handler.errors import refusal_answer
-from loadbay.models.backends.handler.rows import Row
-from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
-from loadbay.failures.request_errors import InferenceFailure, RequestError
-from loadbay.engine.lifecycle.load_sequence import Loaded
-from loadbay.engine.lifecycle.running_calls import Interrupted
-from loadbay.model import BadRequest, Request, Response, infer, safe_batches
+from loadbay.api.job import Outcome
+from loadbay.engine.runtime.interruption import Interrupted
 from loadbay.engine.runtime.placement import pinned
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
-from loadbay.api.job import Outcome
+from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
+from loadbay.failures.request_errors import InferenceFailure, RequestError
+from loadbay.model import BadRequest, Model, Request, Response, infer, safe_batches
+from loadbay.models.backends.handler.errors import refusal_answer
+from loadbay.models.backends.handler.rows import Row
+from loadbay.models.tasks import Task
 from loadbay.models.tasks.warmup import keeps
 
 log = logging.getLogger("loadbay")
@@ -35,8 +35,15 @@ _FAILED = object()
 _STEPS = ("preprocess", "inference", "postprocess")
 
 
-def run_batch(loaded: Loaded, requests: Sequence[Request], deliver: Deliver, send_part: SendPart) -> None:
-    with torch.inference_mode(), pinned(loaded.device):
+class Runnable(Protocol):
+    @property
+    def model(self) -> Model: ...
+    @property
+    def task(self) -> Task: ...
+
+
+def run_batch(loaded: Runnable, requests: Sequence[Request], deliver: Deliver, send_part: SendPart) -> None:
+    with torch.inference_mode(), pinned(loaded.task.device):
         batch = _Batch(loaded, requests, deliver, send_part)
         batch.run(list(range(len(requests))))
         batch.finish_streams()
@@ -54,7 +61,7 @@ def outcome_of(name: str, error: BaseException) -> BadRequest | RequestError:
 
 class _Batch:
     def __init__(
-        self, loaded: Loaded, requests: Sequence[Request], deliver: Deliver, send_part: SendPart
+        self, loaded: Runnable, requests: Sequence[Request], deliver: Deliver, send_part: SendPart
     ) -> None:
         self._loaded, self._model, self._requests, self._deliver = loaded, loaded.model, requests, deliver
         self._copies: dict[int, Any] = {}
@@ -77,7 +84,7 @@ class _Batch:
         short, self._to_run_with_more_room = self._to_run_with_more_room, []
         if short:
             log.warning(
-                "loadbay: %s ran out of memory on a batch of %d", self._loaded.spec.name, len(indices)
+                "loadbay: %s ran out of memory on a batch of %d", self._loaded.task.spec.name, len(indices)
             )
             reclaim()
         halves = [short[: len(short) // 2], short[len(short) // 2 :]]
@@ -171,7 +178,7 @@ class _Batch:
         return _FAILED
 
     def _fail(self, index: int, error: BaseException) -> None:
-        name = self._loaded.spec.name
+        name = self._loaded.task.spec.name
         if not _is_expected(error):
             log.error("loadbay: %s failed on a request%s", name, traceback_text(error))
         self._deliver(index, refusal_answer(error) or outcome_of(name, error))

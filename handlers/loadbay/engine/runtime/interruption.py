@@ -5,6 +5,10 @@ import sys
 import traceback
 
 
+class Interrupted(BaseException):
+    """Ends a call that has passed its timeout, and whose requests have been answered."""
+
+
 def stack_of(thread: int) -> str:
     frame = sys._current_frames().get(thread)
     return "".join(traceback.format_stack(frame)).rstrip() if frame else ""

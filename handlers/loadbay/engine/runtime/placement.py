@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from loadbay.models.backends.devices import absent_gpu, accepts_gpu, demands_gpu, fixed_gpu
-from loadbay.models.backends.registry import backend_for
 from loadbay.config import ModelSpec
 from loadbay.failures import LoadError
 from loadbay.host.gpus import has_gpus, torch_has_cuda
 from loadbay.model import Model
+from loadbay.models.backends.devices import absent_gpu, accepts_gpu, demands_gpu, fixed_gpu
+from loadbay.models.backends.registry import backend_for
 
 CPU = torch.device("cpu")
 
 
 def assigned_device(gpu_id: int | None) -> torch.device:
-    """What TorchServe gives this process. `gpu_id` counts all GPUs; a parallel worker sees only its own."""
+    """The frontend's choice. `gpu_id` counts all GPUs; a parallel worker sees only its own."""
     # It assigns one even where CUDA_VISIBLE_DEVICES hides them all, or names one that is not there.
     if gpu_id is None or not torch_has_cuda() or not (torch.cuda.is_available() or has_gpus()):
         return CPU
@@ -42,11 +42,11 @@ def place(spec: ModelSpec, assigned: torch.device, peers: Iterable[Model] = ()) 
         raise LoadError(*failures)
     if (index := fixed_gpu(spec, visible)) is not None:
         return torch.device("cuda", index)
-    each = spec.document.gpus_per_worker
+    each = spec.deployment.gpus_per_worker
     if assigned.type == "cuda" and not each:
         return assigned
     owned = [torch.device("cuda", index) for index in range(min(visible, each or visible))]
-    if len(owned) == 1 or (spec.document.ranks > 1 and backend_for(spec).uses_ranks):
+    if len(owned) == 1 or (spec.deployment.ranks > 1 and backend_for(spec).uses_ranks):
         return owned[0]
     # Prefer the GPU of a model that it uses, so that the two can pass tensors.
     return next((peer.device for peer in peers if peer.device in owned), None) or max(owned, key=usable_bytes)
@@ -57,9 +57,9 @@ def spread(spec: ModelSpec, first: torch.device, replicas: int) -> list[torch.de
     visible = torch.cuda.device_count() if first.type == "cuda" else 0
     if not visible or fixed_gpu(spec, visible) is not None:
         return [first] * replicas
-    gpus = list(range(min(visible, spec.document.gpus_per_worker or visible)))
-    listed = spec.document.frontend("deviceIds", [])
-    if first.index in listed and not spec.document.gpus_per_worker:
+    gpus = list(range(min(visible, spec.deployment.gpus_per_worker or visible)))
+    listed = spec.deployment.gpu_ids
+    if first.index in listed and not spec.deployment.gpus_per_worker:
         gpus = [gpu for gpu in gpus if gpu in listed]
     start = gpus.index(first.index)
     return [torch.device("cuda", gpus[(start + number) % len(gpus)]) for number in range(replicas)]

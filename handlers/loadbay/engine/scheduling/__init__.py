@@ -1,1 +1,1 @@
-"""Each model's queue and batches, timeouts, and the thread or process that runs it."""
+"""Each model's queue, the threads that take batches from it, and their timeouts."""

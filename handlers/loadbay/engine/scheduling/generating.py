@@ -6,23 +6,17 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, cast
 
+from loadbay.api.stream import Plain, Stream
+from loadbay.engine.runtime.batch import outcome_of
 from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout
 from loadbay.host.thread_count import use_threads
-from loadbay.model import BadRequest
-from loadbay.engine.runtime.batch import outcome_of
-from loadbay.api.stream import Plain, Stream
-from loadbay.models.tasks import Answer
 
 if TYPE_CHECKING:
+    from loadbay.api.job import Job, Outcome
     from loadbay.engine.lifecycle.replicas import Replica
     from loadbay.engine.lifecycle.revision import Lease
-    from loadbay.api.job import Job, Outcome
-    from loadbay.engine.scheduling.model_queue import QueueContext
+    from loadbay.engine.scheduling.executor import QueueContext
     from loadbay.models.tasks.text_generation import TextGeneration
-
-
-class SkipsClass(BadRequest):
-    """A route that only generates was asked for a model whose class has steps of its own."""
 
 
 class Generating:
@@ -41,10 +35,6 @@ class Generating:
         self._streams: dict[Job, tuple[Stream, float]] = {}
         """Each with the time at which it began."""
 
-    @staticmethod
-    def refusal(name: str) -> SkipsClass:
-        return SkipsClass(f"This route would skip the steps of {name}'s class. Call BASE/{name}.")
-
     @property
     def jobs(self) -> list[Job]:
         return list(self._streams)
@@ -62,6 +52,7 @@ class Generating:
             else:
                 job.is_generating, job.media_type = True, stream.media_type
                 self._streams[job] = (stream, time.monotonic())
+                job.listener.add_tokens(job, b"")
 
     def step(self, on_timeout: Callable[[InferenceTimeout], None]) -> None:
         """Give each generation a token, and pass on what that adds to the answers."""
@@ -108,5 +99,4 @@ class Generating:
                 job, InferenceTimeout(f"{self._name} did not finish in its `timeout` of {timeout:g} s.")
             )
         elif part := stream.unsent():
-            job.add_part(Answer(part, stream.media_type))
-            self._context.on_progress(job)
+            job.listener.add_tokens(job, part)

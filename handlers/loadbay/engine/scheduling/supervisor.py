@@ -3,12 +3,12 @@
 import logging
 import threading
 
-from loadbay.failures import Failure, Kind, traceback_text
-from loadbay.failures.request_errors import InferenceTimeout
+from loadbay.engine.isolation.isolated import Isolated
 from loadbay.engine.lifecycle.manager import ModelManager
 from loadbay.engine.lifecycle.running_calls import Overdue
 from loadbay.engine.runtime.interruption import stack_of
-from loadbay.engine.isolation.isolated import Isolated
+from loadbay.failures import Failure, Kind, traceback_text
+from loadbay.failures.request_errors import InferenceTimeout
 
 log = logging.getLogger("loadbay")
 

@@ -1,1 +1,1 @@
-"""What a worker tells of itself: state files, the report, metrics and the page."""
+"""What a worker tells of itself: state files and metrics."""

@@ -1,17 +1,12 @@
-"""The series on TorchServe's Prometheus port. Its frontend keeps them, and reads updates from our log.
-
-Counters are sent as increments, which the frontend sums over workers and their restarts. Gauges describe the
-whole archive, so that every worker sends the same values, and none is left behind by a worker that has died.
-"""
+"""The Prometheus series, from the report and the counts of requests."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
-from loadbay.failures import Kind
-from loadbay.engine.lifecycle.store import ModelStore, State
-from loadbay.api.report import Report, is_ready
+from loadbay.api.report import STATES, Report, is_ready
 from loadbay.api.traffic import NO_MODEL, Batches, Tally
+from loadbay.failures import Kind
 
 _BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100, math.inf)
 
@@ -64,7 +59,7 @@ def gauges(report: Report) -> Iterator[Sample]:
     yield Series(_WORKERS), len(report["workers"])
     for name, entry in report["models"].items():
         model = name or NO_MODEL  # The frontend drops an empty label.
-        for state in get_args(State):
+        for state in STATES:
             yield Series(_STATE, (model, state)), int(state == entry["state"])
         yield Series(_BYTES, (model,)), entry.get("bytes", 0)
         yield Series(_DEPTH, (model,)), entry["queued"]
@@ -77,13 +72,11 @@ def depths(by_model: Mapping[str, int]) -> Iterator[Sample]:
         yield Series(_DEPTH, (model,)), depth
 
 
-def load_totals(store: ModelStore) -> Iterator[Sample]:
-    """Since this worker began."""
-    for (name, kind), count in store.failure_counts().items():
-        yield Series(_FAILURES, (name or NO_MODEL, kind.value)), count
-    for name, slot in store.items():
-        if slot.spec and slot.spec.load == "lazy":
-            yield Series(_EVICTIONS, (name,)), slot.evictions
+def load_totals(failures: Iterable[tuple[str, str, int]], evictions: Mapping[str, int]) -> Iterator[Sample]:
+    for model, kind, count in failures:
+        yield Series(_FAILURES, (model, kind)), count
+    for model, count in evictions.items():
+        yield Series(_EVICTIONS, (model,)), count
 
 
 def request_counts(tallies: Mapping[str, Tally]) -> Iterator[Sample]:
@@ -104,11 +97,11 @@ def batch_counts(by_model: Mapping[str, Batches]) -> Iterator[Sample]:
         yield Series(_BATCH_SIZE_COUNT, (model,)), totals.batches
 
 
-def introductions(store: ModelStore) -> Iterator[Sample]:
+def introductions(first_model: str | None) -> Iterator[Sample]:
     """A zero for each counter. Of two workers that first name a metric at once, the frontend loses a line."""
     yield Series(_FAILURES, (NO_MODEL, Kind.CONFIG_INVALID.value)), 0
     yield Series(_REQUESTS, (NO_MODEL, "404")), 0
-    model = next(iter(store), None) or NO_MODEL
+    model = first_model or NO_MODEL
     yield from _latency(model, Tally())
     yield from batch_counts({model: Batches()})
 

@@ -16,10 +16,10 @@ from typing import IO, Any
 
 import orjson
 
+from loadbay.api.report import Report, merge
 from loadbay.files.stamps import stamp
 from loadbay.host.state_dir import default_state_dir, hold, is_held, make_private, write_whole
 from loadbay.host.versions import reported_versions
-from loadbay.api.report import Report, merge
 
 log = logging.getLogger("loadbay")
 

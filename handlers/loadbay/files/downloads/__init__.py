@@ -1,1 +1,1 @@
-"""Where entries and their files come from: configs that are edited, repositories and URLs."""
+"""Remote files: listing, fetching and caching them."""

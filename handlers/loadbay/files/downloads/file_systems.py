@@ -7,8 +7,8 @@ from string import punctuation
 from typing import Any
 from urllib.parse import quote
 
-from loadbay.files.stamps import stamp
 from loadbay.config.urls import is_http, split_url
+from loadbay.files.stamps import stamp
 
 CONNECT_SECONDS, SILENT_SECONDS = 5, 15
 _AWS_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}

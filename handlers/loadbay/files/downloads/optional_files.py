@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from loadbay.files.huggingface.download import module_paths
 from loadbay.config.urls import url_under
 from loadbay.files.downloads.remote_file import NoFileError, NotFoundError, RemoteFile, files_at
+from loadbay.files.huggingface.download import module_paths
 
 _NO_SUCH_FILE = "loadbay-no-such-file"
 # Each is asked for by name, since a server may list no folders. The others come only with the first.

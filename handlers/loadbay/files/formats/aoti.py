@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadbay.files.stamps import until_changed
 from loadbay.files.formats.torchscript import DamagedArchive
 from loadbay.files.formats.zips import ZIP_ERRORS, OverLimit, open_zip
+from loadbay.files.stamps import until_changed
 
 _FOLDER = "/data/aotinductor/model/"
 _MAX_SOURCE_BYTES = 256 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loadbay.files.formats.identify import COPY_AGAIN, FAILED_TRANSFERS, Format, identify
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.identify import COPY_AGAIN, FAILED_TRANSFERS, Format, identify
 
 if TYPE_CHECKING:  # A handler's process imports this, and may have another pydantic.
     from loadbay.config import ModelSpec

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from loadbay.files.formats.exported import FLAT_GRAPH
-from loadbay.files.stamps import until_changed
 from loadbay.files.formats.zips import ZIP_ERRORS, OverLimit, open_zip
+from loadbay.files.stamps import until_changed
 
 
 class Format(Enum):

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.sidecar import read_sidecar
 
 _FORMS = "Use a JSON list, an index_to_name.json, a config.json with `id2label`, or one label a line."
 _BY_INDEX = ("id2label", "idx_to_class", "index_to_name")

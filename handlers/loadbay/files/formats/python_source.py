@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from loadbay.files.formats.unimported import with_module_found
 from loadbay.config.limits import MOST_BYTES
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.formats.unimported import with_module_found
 
 # The names and attributes through which code makes a class, or changes what a module holds.
 _RUN_TIME_TOOLS = frozenset(

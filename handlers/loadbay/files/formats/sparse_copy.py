@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import BinaryIO
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
+from loadbay.failures import human_bytes
 from loadbay.files.formats.onnx import weight_ranges
 from loadbay.files.formats.protobuf import DamagedMessage
 from loadbay.files.formats.zips import OverLimit
-from loadbay.failures import human_bytes
 
 MAX_HEADER_BYTES = 16 << 20
 

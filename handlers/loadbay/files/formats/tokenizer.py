@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.sidecar import read_sidecar
 
 # transformers writes 1e30 for a tokenizer whose limit it does not know.
 _NO_LIMIT = 10**9

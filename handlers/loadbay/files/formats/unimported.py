@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from loadbay.failures import Failure, Kind
 from loadbay.files.formats.identify import files_under
 from loadbay.files.formats.zips import ZIP_ERRORS, OverLimit, open_zip
-from loadbay.failures import Failure, Kind
 
 _MOST_NAMES = 5000
 _MOST_TAR_BYTES = 64 << 20

@@ -14,9 +14,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
+from loadbay.failures import Failure, Kind, LoadError, human_bytes
 from loadbay.files.formats.identify import FAILED_TRANSFERS, by_first_bytes
 from loadbay.files.formats.sparse_copy import MAX_HEADER_BYTES, FileSlice, copy_without_weights, stored_member
-from loadbay.failures import Failure, Kind, LoadError, human_bytes
 
 MAX_ENTRIES = 20_000
 MAX_INNER_ENTRIES = 200_000  # An existing archive may hold whole packages.

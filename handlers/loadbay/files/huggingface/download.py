@@ -17,12 +17,12 @@ from pathlib import Path
 from posixpath import dirname, join, normpath
 from typing import Any
 
-from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name, located, partial_snapshot
-from loadbay.files.formats.json_file import MAX_BYTES
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, listed
 from loadbay.failures.network import http_status, network_cause
 from loadbay.failures.wording import without_secrets
+from loadbay.files.formats.json_file import MAX_BYTES
+from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name, located, partial_snapshot
 
 Choose = Callable[[Path, list[str]], set[str]]
 """Picks files from a listing. It may pick more once the snapshot has those that name others."""

@@ -14,14 +14,14 @@ from typing import Any
 
 import yaml
 
-from loadbay.files.stamps import Stamp, stamp
 from loadbay.config.document import Document
 from loadbay.config.limits import MOST_BYTES
 from loadbay.config.parsing import parse_document, read_document, read_text
 from loadbay.config.urls import url_under
 from loadbay.failures import Failure, Kind, LoadError, human_bytes
-from loadbay.host.state_dir import write_whole
 from loadbay.files.downloads.remote_file import RemoteFile, download
+from loadbay.files.stamps import Stamp, stamp
+from loadbay.host.state_dir import write_whole
 
 log = logging.getLogger("loadbay")
 

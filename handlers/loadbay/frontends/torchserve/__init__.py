@@ -1,1 +1,1 @@
-"""TorchServe's batches in, responses out."""
+"""loadbay as a TorchServe handler, and all that follows from TorchServe's keys."""

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from loadbay.models.backends.devices import accepts_gpu, demands_gpu
 from loadbay.config import Config
 from loadbay.failures import Failure, Kind, listed
 from loadbay.host.gpus import VISIBLE, frontend_gpu_count, frontend_names, listed_gpus, usable_gpus
 from loadbay.host.properties import default_properties
+from loadbay.models.backends.devices import accepts_gpu, demands_gpu
 
 
 def check_frontend_gpus(config: Config) -> Iterator[Failure]:
@@ -22,8 +22,8 @@ def check_frontend_gpus(config: Config) -> Iterator[Failure]:
         )
         yield Failure(Kind.DEVICE_UNAVAILABLE, message, hint=hint)
         return
-    count, ids = frontend_gpu_count(), list(map(str, config.frontend("deviceIds", [])))
-    if not count or str(config.frontend("deviceType", "")).lower() == "cpu":
+    count, ids = frontend_gpu_count(), list(map(str, config.document.top_level("deviceIds", [])))
+    if not count or str(config.document.top_level("deviceType", "")).lower() == "cpu":
         return
     pool = list(map(str, range(count)))
     if not set(ids) <= set(pool):
@@ -33,7 +33,7 @@ def check_frontend_gpus(config: Config) -> Iterator[Failure]:
         yield Failure(Kind.DEVICE_UNAVAILABLE, message, severity="warning", hint=hint, where=where)
     elif ids:
         pool = ids
-    if config.document.gpus_per_worker and VISIBLE in os.environ:
+    if config.deployment.gpus_per_worker and VISIBLE in os.environ:
         yield from _overwritten(config, pool, setting)
 
 

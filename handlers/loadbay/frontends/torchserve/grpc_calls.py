@@ -7,14 +7,15 @@ no other.
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from loadbay.answer import Answer
-from loadbay.config import Config
-from loadbay.frontends.torchserve.batch_row import BatchRow
-from loadbay.api.call import Call, read_call
-from loadbay.frontends.torchserve.oip_grpc import for_grpc, id_of
+from loadbay.api.call import Call
 from loadbay.api.traffic import NO_MODEL
+from loadbay.config import Config
+from loadbay.frontends.torchserve.oip_grpc import for_grpc, id_of
+from loadbay.frontends.torchserve.rows import BatchRow, Transport
 
 log = logging.getLogger("loadbay")
 
@@ -25,33 +26,32 @@ class GrpcCalls:
     def __init__(self, config: Config, archive: str, version: str) -> None:
         self._archive, self._version = archive, version
         self._takes_streams = config.settings.grpc_streams
-        self._takes_sequences = config.frontend("sequenceBatching", False)
-        self._client_timeout = config.frontend("clientTimeoutInMills", 0) / 1000
-        self._is_continuous = config.frontend("continuousBatching", False)
+        self._takes_sequences = config.document.top_level("sequenceBatching", False)
+        self._client_timeout = config.document.top_level("clientTimeoutInMills", 0) / 1000
+        self._is_continuous = config.document.top_level("continuousBatching", False)
         self._unanswered: dict[str, float] = {}
 
-    def take_stream_field(self, call: Call) -> tuple[Call, bool]:
-        """The call without that field, and whether its answer may be sent in parts.
+    def without_stream_field(self, call: Call) -> Call:
+        """That field says whether the answer may be sent in parts.
 
         Only the client knows that its call is not `Predictions`, to which a second part is fatal. Under
         `continuousBatching`, the frontend takes a gRPC client for gone after the first part.
         """
-        row, properties, request_id = call.sent
-        if not self._takes_streams or STREAM_FIELD not in call.request.files:
-            return call, False
-        rest = {name: value for name, value in row.items() if name != STREAM_FIELD}
-        is_wanted = call.request.files[STREAM_FIELD].lower() == b"true"
-        return read_call(rest, properties, request_id), is_wanted and not self._is_continuous
+        if not self._takes_streams or STREAM_FIELD not in call.fields:
+            return call
+        rest = dict(call.fields)
+        is_wanted = rest.pop(STREAM_FIELD).content.lower() == b"true"
+        return replace(call, fields=rest, wants_tokens=is_wanted and not self._is_continuous)
 
-    def may_answer(self, call: Call) -> bool:
+    def may_answer(self, request_id: str, transport: Transport) -> bool:
         """Without `sequenceBatching`, the frontend closes a `StreamPredictions2` call, but still sends it.
 
         Under `continuousBatching` it sends that call again in each round. After `clientTimeoutInMills`, it
         drops any answer, which makes one safe.
         """
-        if call.transport != "sequence" or self._takes_sequences:
+        if transport != "sequence" or self._takes_sequences:
             return True
-        if (request_id := call.sent[2]) not in self._unanswered:
+        if request_id not in self._unanswered:
             log.warning("loadbay: StreamPredictions2 needs `sequenceBatching`, so a call is left unanswered")
             if self._is_continuous:
                 self._unanswered[request_id] = time.monotonic()
@@ -69,7 +69,7 @@ class GrpcCalls:
 
     def rewrite(self, call: Call, model: str | None) -> Callable[[Answer], Answer] | None:
         """What every answer to this call, errors included, must pass through."""
-        if call.transport != "oip":
+        if call.protocol != "oip":
             return None
         name = self._archive if model in (None, NO_MODEL) else str(model)
         return partial(for_grpc, request_id=id_of(call), model=name, version=self._version)

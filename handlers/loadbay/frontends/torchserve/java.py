@@ -1,11 +1,30 @@
-"""The version of the Java that `torchserve` would start."""
+"""The Java that `torchserve` would start."""
 
 import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from loadbay.checks.version_rules import JAVA_RULES
+from loadbay.checks.versions import broken_rules
+from loadbay.failures import Failure, Kind
+from loadbay.host.versions import installed
+
+
+def check_java() -> Iterator[Failure]:
+    versions = {"java": java_version(), "torchserve": installed("torchserve")}
+    if versions["java"] is None:
+        hint = "Install Java 17 where the archive will be served, or set JAVA_HOME."
+        yield Failure(
+            Kind.DEPENDENCY_MISSING,
+            "TorchServe needs Java, and none was found.",
+            severity="warning",
+            hint=hint,
+        )
+    yield from broken_rules(JAVA_RULES, versions.get)
 
 
 def java_version() -> str | None:

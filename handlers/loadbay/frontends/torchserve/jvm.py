@@ -17,15 +17,14 @@ import psutil
 from ts.model_server import TS_NAMESPACE
 from ts.service import Service
 
+from loadbay.frontends.torchserve.keys import DEFAULT_MAX_RESPONSE_SIZE
 from loadbay.host.properties import parse_properties, server_number
 
 T = TypeVar("T")
 
-DEFAULT_MAX_RESPONSE_SIZE = 6_553_500
-
 
 @dataclass(frozen=True)
-class Frontend:
+class Jvm:
     id: str
     started: float
     """When it began to wait for this worker."""
@@ -40,7 +39,7 @@ class Frontend:
         return self.service is None or hasattr(self.service, "cl_socket")
 
 
-def find_frontend() -> Frontend:
+def find_jvm() -> Jvm:
     """The JVM among this process's ancestors. Without one, the worker is a server of its own."""
     for process in psutil.Process().parents():
         with suppress(psutil.Error):
@@ -48,7 +47,7 @@ def find_frontend() -> Frontend:
                 # The context gets the worker's socket only with the first request.
                 connection = _up_the_stack("cl_socket", socket.socket)
                 properties = _properties(process)
-                return Frontend(
+                return Jvm(
                     str(process.pid),
                     psutil.Process().create_time(),
                     connection.fileno() if connection else None,
@@ -56,7 +55,7 @@ def find_frontend() -> Frontend:
                     properties,
                     _up_the_stack("service", Service),
                 )
-    return Frontend(uuid.uuid4().hex, time.time())
+    return Jvm(uuid.uuid4().hex, time.time())
 
 
 def is_fresh_worker() -> bool:

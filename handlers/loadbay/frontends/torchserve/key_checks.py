@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from loadbay.config.document import Document
-from loadbay.frontends.torchserve.keys import FRONTEND_KEYS, TORCHRUN_KEYS, Key
 from loadbay.config.schema import Settings
 from loadbay.failures import Failure, Kind, Severity, did_you_mean
+from loadbay.frontends.torchserve.keys import FRONTEND_KEYS, TORCHRUN_KEYS, Key
 
 _TOP_LEVEL = {key.lower(): key for key in (*FRONTEND_KEYS, "loadbay", "models")}
 

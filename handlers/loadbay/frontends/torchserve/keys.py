@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+DEFAULT_MAX_RESPONSE_SIZE = 6_553_500
+
 _MOST = 2**31 - 1  # anything larger is a Java Long, which the frontend ignores
 
 

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 
 from loadbay.config import Config, ModelSpec
 from loadbay.failures import Failure, Kind
-from loadbay.frontends.torchserve.deployment import count_workers
 
 
 def check_serving_mode(config: Config) -> Iterator[Failure]:
-    is_continuous = config.frontend("continuousBatching", False)
-    if is_continuous and count_workers(config).count > 1:
+    is_continuous = config.document.top_level("continuousBatching", False)
+    if is_continuous and config.deployment.workers.count > 1:
         yield siblings_warning(config)
-    batch_size, response_timeout = config.frontend("batchSize", 1), config.frontend("responseTimeout", 120)
-    if batch_size > 1 and config.frontend("maxBatchDelay", 100) == 0:
+    batch_size, response_timeout = (
+        config.document.top_level("batchSize", 1),
+        config.document.top_level("responseTimeout", 120),
+    )
+    if batch_size > 1 and config.document.top_level("maxBatchDelay", 100) == 0:
         yield Failure(
             Kind.CONFIG_INVALID,
             "TorchServe ignores `maxBatchDelay: 0`, and by default waits 100 ms for a batch to fill.",
@@ -42,9 +44,9 @@ def check_serving_mode(config: Config) -> Iterator[Failure]:
 
 def check_rank_ports(config: Config) -> Iterator[Failure]:
     """torchrun opens its ports before any handler runs, so the worker cannot close them."""
-    if config.frontend("parallelType", "").lower() not in ("tp", "pp", "pptp"):
+    if config.document.top_level("parallelType", "").lower() not in ("tp", "pp", "pptp"):
         return
-    torchrun = config.frontend("torchrun", {})
+    torchrun = config.document.top_level("torchrun", {})
     meets_in_a_file = "store_type=file" in os.environ.get("PET_RDZV_CONF", "")
     shares_no_store = os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1"
     if torchrun.get("rdzv-backend") != "loadbay" and not (meets_in_a_file and shares_no_store):

@@ -11,9 +11,9 @@ import orjson
 from pydantic import BaseModel, Field
 
 from loadbay.answer import Answer
-from loadbay.model import BadRequest
 from loadbay.api.call import Call
 from loadbay.api.envelopes import as_json, bytes_tensor
+from loadbay.model import BadRequest
 from loadbay.models.tasks.formats.oip import JSON_LENGTH
 
 _NUMPY_TYPES = {

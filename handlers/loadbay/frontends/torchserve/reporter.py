@@ -1,17 +1,19 @@
-"""Sends out what has changed, from a thread of its own, so that it neither needs a request nor slows one."""
+"""Sends the metrics that have changed to TorchServe's frontend, which keeps them.
+
+Counters are sent as increments, which the frontend sums over workers and their restarts. Gauges describe the
+whole archive, so that every worker sends the same values, and none is left behind by a worker that has died.
+"""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
 
-from loadbay.failures import traceback_text
-from loadbay.engine.lifecycle.store import ModelStore
-from loadbay.engine.status import metrics
-from loadbay.engine.status.activity import activity_of, live_report, queue_depths
-from loadbay.engine.status.metrics import Sample, Series
-from loadbay.engine.status.status_store import StatusStore
 from loadbay.api.traffic import Traffic, tallies
+from loadbay.engine.status import metrics
+from loadbay.engine.status.metrics import Sample, Series
+from loadbay.engine.status.status import Status
+from loadbay.failures import traceback_text
 
 log = logging.getLogger("loadbay")
 
@@ -23,14 +25,12 @@ _REQUEST_LINES_PER_SECOND = 100
 
 
 class Reporter:
-    def __init__(
-        self, models: ModelStore, status: StatusStore, traffic: Traffic, send: Callable[[Series, float], None]
-    ) -> None:
-        self._models, self._status, self._traffic, self._send = models, status, traffic, send
+    def __init__(self, status: Status, send: Callable[[Series, float], None]) -> None:
+        self._status, self._send = status, send
         self._gauges: dict[Series, float] = {}
         self._totals: dict[Series, float] = {}
         self._counters: set[Series] = set()
-        self._counted = self._shared = Traffic()
+        self._counted = Traffic()
         self._queued: set[str] = set()
         """The models whose depth this worker last gave as more than 0."""
         self._peers: dict[str, object] = {}
@@ -40,7 +40,7 @@ class Reporter:
         self._thread = threading.Thread(target=self._run, name="loadbay-reporter", daemon=True)
 
     def start(self) -> None:
-        self._add(metrics.introductions(self._models))
+        self._add(metrics.introductions(next(iter(self._status.own_report()["models"]), None)))
         self._thread.start()
 
     def stop(self) -> None:
@@ -60,20 +60,22 @@ class Reporter:
             spent = time.thread_time() - started
 
     def tick(self, now: float) -> None:
-        changes, peers, traffic = self._models.changes, self._status.stamps(), self._traffic.copy()
-        if changes != self._changes or traffic.differs_from(self._shared):
-            self._status.share(activity_of(self._models, traffic))
+        changes, peers, traffic = (
+            self._status.changes,
+            self._status.files.stamps(),
+            self._status.traffic.copy(),
+        )
         if changes != self._changes:
             self._send_load_totals()
         if peers.keys() != self._peers.keys():
             self._gauges.clear()  # A worker that has gone may have sent the latest values.
         if (changes, peers) != (self._changes, self._peers):
-            report = live_report(self._status, traffic)
+            report = self._status.report()
             gauges = dict(metrics.gauges(report))
             # The frontend keeps every series, so those of a model that has been removed go to 0.
             self._set((dict.fromkeys(self._gauges, 0.0) | gauges).items())
             self._queued = {name for name, entry in report["models"].items() if entry["queued"]}
-        self._changes, self._peers, self._shared = changes, peers, traffic
+        self._changes, self._peers = changes, peers
 
         if now >= self._requests_due:
             lines = self._add(metrics.request_counts(tallies(traffic.rows_since(self._counted))))
@@ -85,7 +87,7 @@ class Reporter:
             self._heartbeat_due = now + _HEARTBEAT_SECONDS
 
     def _send_load_totals(self) -> None:
-        totals = dict(metrics.load_totals(self._models))
+        totals = dict(self._status.load_totals())
         self._add((series, total - self._totals.get(series, 0)) for series, total in totals.items())
         self._totals = totals
 
@@ -93,7 +95,7 @@ class Reporter:
         """A worker follows each queue that it has reported until it is empty, so no stale depth stays."""
         if not self._queued and not traffic.depths():
             return 0
-        depths = queue_depths(self._status, traffic)
+        depths = self._status.queue_depths()
         emptied, self._queued = dict.fromkeys(self._queued, 0), set(+depths)
         return self._set(metrics.depths(emptied | depths))
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from loadbay.files.formats.aoti import Input, PackageIndex
-from loadbay.models.backends.declared import DeclaredModule
 from loadbay.failures import Failure, Kind, LoadError, listed
+from loadbay.files.formats.aoti import Input, PackageIndex
 from loadbay.host.private import using_private
 from loadbay.model import BadRequest
+from loadbay.models.backends.declared import DeclaredModule
 
 
 class Package(DeclaredModule):

@@ -9,18 +9,18 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
+from loadbay.failures import Failure, LoadError
 from loadbay.models.backends.devices import check_gpu, on_gpu, refuse_neuron_core
 from loadbay.models.backends.files import failing_at_load
-from loadbay.failures import Failure, LoadError
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import torch
 
-    from loadbay.models.backends.processing import Processing
     from loadbay.config import ModelSpec
     from loadbay.host.processes.launcher import Launch
+    from loadbay.models.backends.processing import Processing
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.failures import Failure, Kind
 from loadbay.host.gpus import has_gpus, torch_has_cuda, visible_count
+from loadbay.models.backends.registry import backend_for
 
 if TYPE_CHECKING:
     from loadbay.config import ModelSpec
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 def asks_for_gpu(spec: ModelSpec) -> bool:
     """Whether or not its backend can use one."""
     wanted = spec.wanted_device
-    return wanted.startswith("cuda") or (wanted == "auto" and _device_type(spec) == "gpu")
+    return wanted.startswith("cuda") or (wanted == "auto" and spec.deployment.device_type == "gpu")
 
 
 def takes_any_gpu(spec: ModelSpec) -> bool:
     """The config leaves the choice to TorchServe."""
-    return spec.wanted_device == "auto" and _device_type(spec) != "cpu"
+    return spec.wanted_device == "auto" and spec.deployment.device_type != "cpu"
 
 
 def demands_gpu(spec: ModelSpec) -> bool:
@@ -65,7 +65,7 @@ def check_gpu(spec: ModelSpec) -> Iterator[Failure]:
 
 def absent_gpu(spec: ModelSpec, visible: int) -> Iterator[Failure]:
     """For a model that is to run on a GPU, on a host where this many are visible."""
-    count = min(visible, spec.document.gpus_per_worker or visible)
+    count = min(visible, spec.deployment.gpus_per_worker or visible)
     if not count:
         problem, fix = "no GPU is visible", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     elif not torch_has_cuda():
@@ -96,7 +96,3 @@ def refuse_neuron_core(spec: ModelSpec) -> Failure:
         where=spec.device_where,
         details={"runtime": "neuron"},
     )
-
-
-def _device_type(spec: ModelSpec) -> str:
-    return str(spec.document.frontend("deviceType", "")).lower()

@@ -11,20 +11,20 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.files.formats.aoti import PackageIndex, read_package
 from loadbay.files.formats.exported import NoProgram, ProgramIndex, read_program
 from loadbay.files.formats.file_faults import fault, sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, Format, identify
-from loadbay.files.stamps import identity, until_changed
 from loadbay.files.formats.torchscript import DamagedArchive
 from loadbay.files.formats.zips import OverLimit
+from loadbay.files.stamps import identity, until_changed
+from loadbay.host.processors import cpu_info
+from loadbay.host.versions import installed, minor_release
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import asks_for_gpu, check_gpu, refuse_neuron_core
 from loadbay.models.backends.files import failing_at_load, saved_in_training_mode, saved_without_data
 from loadbay.models.backends.operators import installed_providers, only_foreign, unregistered
-from loadbay.failures import Failure, Kind, LoadError, errors
-from loadbay.host.processors import cpu_info
-from loadbay.host.versions import installed, minor_release
 
 if TYPE_CHECKING:
     import torch

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from loadbay.files.formats.file_faults import fault
 from loadbay.failures import Failure, Kind, LoadError, listed
+from loadbay.files.formats.file_faults import fault
 
 if TYPE_CHECKING:  # A handler's process imports this, and may have another pydantic.
     from loadbay.config import ModelSpec

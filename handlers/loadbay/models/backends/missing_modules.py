@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from loadbay.files.formats.unimported import with_module_found
 from loadbay.failures import LoadError, diagnose
+from loadbay.files.formats.unimported import with_module_found
 
 _PICKLED = (
     "The file is a pickled object, which needs the code that defined it. Install or add that code. "

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from loadbay.files.formats.file_faults import fault
-from loadbay.models.backends.devices import demands_gpu, named_gpu, on_gpu, takes_any_gpu
 from loadbay.failures import Failure, Kind, LoadError, listed
+from loadbay.files.formats.file_faults import fault
 from loadbay.host.gpus import has_gpus, torch_has_cuda, visible_count
+from loadbay.models.backends.devices import demands_gpu, named_gpu, on_gpu, takes_any_gpu
 
 if TYPE_CHECKING:
     from loadbay.config import ModelSpec

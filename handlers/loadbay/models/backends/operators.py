@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 
-from loadbay.files.formats.file_faults import fault
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind
+from loadbay.files.formats.file_faults import fault
 
 # The look-behind follows the literal so that `re` can scan for the literal.
 _CALL = rb"ops\.(?<![\w.]ops\.)(\w+)\.(\w+)\("

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from loadbay.config.schema import TEXT_TASKS
 from loadbay.files.formats.tokenizer import find_tokenizer
 from loadbay.models.backends.settings import Settings, read_settings
 from loadbay.models.backends.settings.sentence import unserved
-from loadbay.config.schema import TEXT_TASKS
 
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from loadbay.models.backends.settings.tokenizing import Tokenizer
     from loadbay.config import ModelSpec
+    from loadbay.models.backends.settings.tokenizing import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from loadbay.failures import Failure, LoadError
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from loadbay.models.backends.base import Backend
     from loadbay.config import ModelSpec
+    from loadbay.models.backends.base import Backend
 
 # A file that no backend recognises goes to the first one here that serves the model's task.
 _BACKENDS = {

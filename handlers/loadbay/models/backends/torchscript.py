@@ -10,19 +10,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.files.formats.file_faults import fault, sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, Format, identify
-from loadbay.files.stamps import identity, until_changed
 from loadbay.files.formats.torchscript import DamagedArchive, Index, read_index
 from loadbay.files.formats.training_mode import in_torchscript
 from loadbay.files.formats.zips import OverLimit
+from loadbay.files.stamps import identity, until_changed
+from loadbay.host.versions import installed, minor_release
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import asks_for_gpu
 from loadbay.models.backends.files import failing_at_load, saved_in_training_mode, saved_without_data
 from loadbay.models.backends.named_devices import devices_in, only_gpu, refuse_absent_device, warn_of_devices
 from loadbay.models.backends.operators import foreign_operators, installed_providers, unregistered
-from loadbay.failures import Failure, Kind, LoadError, errors
-from loadbay.host.versions import installed, minor_release
 
 if TYPE_CHECKING:
     import torch

@@ -11,10 +11,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from loadbay.files.formats.json_file import read_json
+from loadbay.model import BadRequest
 from loadbay.models.llm.imports import importing
 from loadbay.models.llm.tool_calls import CALL_FORMATS, ParsedCalls
 from loadbay.models.llm.tools_as_text import with_calls_as_text, with_results_as_text, with_tools_as_text
-from loadbay.model import BadRequest
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
+from loadbay.model import BadRequest
 from loadbay.models.llm.detokenizer import Detokenizer
 from loadbay.models.llm.sampling import Sampler, Sampling
-from loadbay.model import BadRequest
 
 # As in OpenAI's answers, since JSON has no infinity.
 _LEAST_LOGPROB = -9999

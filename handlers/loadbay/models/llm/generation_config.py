@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator, Field, TypeAdapter
 
-from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.models.llm.imports import import_transformers, importing
 from loadbay.models.llm.request_fields import Fraction, RepetitionPenalty, as_list
 from loadbay.models.llm.sampling import LogitsProcessor, Sampling

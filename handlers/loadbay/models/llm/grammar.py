@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import orjson
 import torch
 
+from loadbay.model import BadRequest
 from loadbay.models.llm.grammar_trial import compiles_cheaply
 from loadbay.models.llm.schemas import Schema, enforceable, unsupported
-from loadbay.model import BadRequest
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from loadbay.models.ranks.all_reduce import recording, replaying
-from loadbay.models.ranks.rank_group import Place
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.host.telemetry.progress import report_progress
+from loadbay.host.telemetry.trace import profiled
 from loadbay.models.llm.checks.proof import prove_loaded
 from loadbay.models.llm.empty_model import empty_model
 from loadbay.models.llm.load_plan import LoadPlan
@@ -26,8 +26,8 @@ from loadbay.models.llm.weight_loading import (
     copy_weights,
     map_weights,
 )
-from loadbay.host.telemetry.progress import report_progress
-from loadbay.host.telemetry.trace import profiled
+from loadbay.models.ranks.all_reduce import recording, replaying
+from loadbay.models.ranks.rank_group import Place
 
 log = logging.getLogger("loadbay")
 

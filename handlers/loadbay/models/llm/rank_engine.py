@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from loadbay.models.ranks.all_reduce import Reduction, transport
-from loadbay.models.ranks.rank_calls import RankState
-from loadbay.models.ranks.rank_channels import RankChannels
-from loadbay.models.ranks.rank_group import Place
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.host.telemetry.tags import about
+from loadbay.host.telemetry.trace import Trace
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.load_plan import LoadPlan
 from loadbay.models.llm.model_shard import ModelShard
 from loadbay.models.llm.splitting import SplitByHeads
 from loadbay.models.llm.traced_runner import Untraceable
-from loadbay.host.telemetry.tags import about
-from loadbay.host.telemetry.trace import Trace
+from loadbay.models.ranks.all_reduce import Reduction, transport
+from loadbay.models.ranks.rank_calls import RankState
+from loadbay.models.ranks.rank_channels import RankChannels
+from loadbay.models.ranks.rank_group import Place
 
 log = logging.getLogger("loadbay")
 

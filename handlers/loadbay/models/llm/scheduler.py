@@ -19,10 +19,10 @@ from weakref import WeakValueDictionary
 
 from loadbay.failures import LoadError, traceback_text
 from loadbay.host.thread_count import inherit_thread_count
+from loadbay.model import BadRequest
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.generation import Generation
 from loadbay.models.llm.prefix_cache import Kept, Prefixes, shared_length
-from loadbay.model import BadRequest
 
 log = logging.getLogger("loadbay")
 

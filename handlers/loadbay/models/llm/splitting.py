@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from loadbay.models.ranks.rank_group import Place
 from loadbay.models.llm.load_plan import Split
 from loadbay.models.llm.split_experts import split_experts
 from loadbay.models.llm.split_rows import split_rows
+from loadbay.models.ranks.rank_group import Place
 
 SplitLayer = Callable[[torch.nn.Module], None]
 SplitByHeads = Callable[[Any, Place], SplitLayer]

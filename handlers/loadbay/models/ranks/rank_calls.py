@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from loadbay.models.ranks.rank_group import RankGroup
 from loadbay.failures import Failure, LoadError, diagnose, traceback_text
+from loadbay.models.ranks.rank_group import RankGroup
 
 if TYPE_CHECKING:
     import torch

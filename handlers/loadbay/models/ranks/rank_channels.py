@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from loadbay.config import ModelSpec
+from loadbay.host.telemetry.progress import report_progress
 from loadbay.models.ranks.rank_calls import END_OF_LOAD, RankState, Reply, reply_of, values_of
 from loadbay.models.ranks.rank_group import POLL_SECONDS, RankGroup, exit_after_death_of
-from loadbay.host.telemetry.progress import report_progress
 
 
 class RankChannels:

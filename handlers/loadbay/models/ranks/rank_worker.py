@@ -12,11 +12,11 @@ from multiprocessing.connection import Connection
 import torch
 
 from loadbay.config import ModelSpec
-from loadbay.models.ranks.rank_calls import END_OF_LOAD, RankState, Reply, reply_of
-from loadbay.models.ranks.rank_group import RankGroup
 from loadbay.host.telemetry.progress import on_progress
 from loadbay.host.telemetry.tags import subject
 from loadbay.host.telemetry.trace import stage
+from loadbay.models.ranks.rank_calls import END_OF_LOAD, RankState, Reply, reply_of
+from loadbay.models.ranks.rank_group import RankGroup
 
 Guard = Callable[[ModelSpec], AbstractContextManager[Callable[[], None]]]
 """Records that a model is loading, and gives a heartbeat to call meanwhile. Loads may overlap."""

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from loadbay.models.backends.declared import DeclaredModule
-from loadbay.models.backends.processing import Processing
 from loadbay.config import ModelSpec
 from loadbay.model import BadRequest
+from loadbay.models.backends.declared import DeclaredModule
+from loadbay.models.backends.processing import Processing
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "softmax": lambda logits: logits.softmax(0),

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.labels import read_labels
 from loadbay.models.backends.processing import Processing
 from loadbay.models.backends.settings import are_unnamed
 from loadbay.models.backends.settings.folders import other_entries
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError
 from loadbay.models.tasks.activations import Activation
 from loadbay.models.tasks.forward import refuse_meta
 from loadbay.models.tasks.trees import describe, tensors_in

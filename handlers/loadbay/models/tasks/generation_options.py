@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
+from loadbay.model import BadRequest, Request
 from loadbay.models.llm.request_fields import Fields, Fraction, RepetitionPenalty, StopStrings, first_problem
 from loadbay.models.llm.sampling import Sampling
-from loadbay.model import BadRequest, Request
 from loadbay.models.tasks.texts import text_or_json
 
 _NAMES = {"parameters", "stream", "cache_salt"}

@@ -8,8 +8,8 @@ from typing import Any
 import orjson
 
 from loadbay.answer import Answer
-from loadbay.models.backends.handler.rows import Row
 from loadbay.model import BadRequest, Model, Request
+from loadbay.models.backends.handler.rows import Row
 from loadbay.models.tasks.task import Task
 from loadbay.models.tasks.warmup import run_sample, sample_file
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from loadbay.models.backends.weights import float_types
 from loadbay.model import BadRequest
+from loadbay.models.backends.weights import float_types
 from loadbay.models.tasks.trees import dtype_name, map_tensors, tensors_in
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from loadbay.models.backends.declared import DeclaredModule
 from loadbay.failures import listed
 from loadbay.host.private import using_private
+from loadbay.models.backends.declared import DeclaredModule
 
 _DICT_OF_TENSORS = re.compile(r"Dict\[str, ?(Tensor|Any|Optional\[Tensor\])\]")
 # TorchScript takes a tensor of one element for a number.

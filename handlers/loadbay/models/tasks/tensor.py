@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from loadbay.answer import Answer, encode
-from loadbay.models.backends.declared import DeclaredModule
-from loadbay.models.backends.weights import float_types
 from loadbay.config import ModelSpec, TensorSample
 from loadbay.failures import listed
 from loadbay.model import BadRequest, Model, Request
+from loadbay.models.backends.declared import DeclaredModule
+from loadbay.models.backends.weights import float_types
 from loadbay.models.tasks.fields import fields_beside, is_read_by_class, known_fields
 from loadbay.models.tasks.formats import WireFormat, format_of, nested, oip
 from loadbay.models.tasks.forward import call, in_order, refuse_meta

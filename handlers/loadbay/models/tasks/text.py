@@ -12,10 +12,10 @@ import torch
 from torch.nn.functional import normalize
 
 from loadbay.answer import Answer, Counted
-from loadbay.models.backends.settings.pooling import Pooling
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, listed
 from loadbay.model import BadRequest, Model, Request
+from loadbay.models.backends.settings.pooling import Pooling
 from loadbay.models.tasks.activations import require_finite
 from loadbay.models.tasks.bodies import noting_a_cut
 from loadbay.models.tasks.classification import TopClasses, logit_rows, main_output

@@ -7,6 +7,7 @@ from typing import Any
 
 from loadbay.answer import Answer, CutText, encode
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.model import BadRequest, Model, Request
 from loadbay.models.llm.chat_template import ChatTemplate
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.generation import Generation, Prompt, TooLong
@@ -16,7 +17,6 @@ from loadbay.models.llm.imports import import_transformers
 from loadbay.models.llm.prefix_cache import ANONYMOUS, cache_scope
 from loadbay.models.llm.sampling import Sampling
 from loadbay.models.llm.scheduler import scheduler_for
-from loadbay.model import BadRequest, Model, Request
 from loadbay.models.tasks.generation_options import Options, read_options
 from loadbay.models.tasks.task import Task
 from loadbay.models.tasks.texts import MAX_CHARACTERS, read_texts

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from loadbay.models.backends.processing import Processing
-from loadbay.models.backends.settings.tokenizing import Render
 from loadbay.config import ModelSpec
 from loadbay.failures import listed
-from loadbay.models.llm.generation import TooLong
 from loadbay.model import BadRequest
+from loadbay.models.backends.processing import Processing
+from loadbay.models.backends.settings.tokenizing import Render
+from loadbay.models.llm.generation import TooLong
 from loadbay.models.tasks.signature import parameters
 from loadbay.models.tasks.text_options import TextOptions
 from loadbay.models.tasks.texts import Text

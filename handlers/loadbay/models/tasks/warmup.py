@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from loadbay.files.formats.sidecar import read_sidecar
-from loadbay.models.backends.weights import float_types
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.model import BadRequest, Miscount, Model, Request
+from loadbay.models.backends.weights import float_types
 from loadbay.models.tasks.forward import refuse_meta
 from loadbay.models.tasks.task import Task
 

@@ -14,14 +14,14 @@ from zipfile import ZipFile
 
 import torch
 
+from loadbay.config import ModelSpec
+from loadbay.files.file_id import file_id
 from loadbay.files.formats.identify import files_under
 from loadbay.files.formats.torchscript import read_index
-from loadbay.models.backends.mapped import can_map, load_mapped
-from loadbay.config import ModelSpec
 from loadbay.host.cache_dir import cache_dir
-from loadbay.files.file_id import file_id
 from loadbay.host.processors import cpu_info
 from loadbay.host.versions import installed
+from loadbay.models.backends.mapped import can_map, load_mapped
 from loadbay.models.tasks.trees import describe
 from loadbay.models.tuning.samples import Sample
 from loadbay.models.tuning.search import TuningResult

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from loadbay.models.backends.registry import backend_for
 from loadbay.config import ModelSpec
 from loadbay.host.processes.launcher import Launch
 from loadbay.host.processes.process import Process
+from loadbay.models.backends.registry import backend_for
 from loadbay.models.tasks.trees import leaves, map_tensors, tensors_in
 from loadbay.models.tuning.onnx_operators import doubtful_operator
 from loadbay.models.tuning.samples import Call, Sample

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from loadbay.models.backends.onnx.runtime import open_session
 from loadbay.host.private import private
+from loadbay.models.backends.onnx.runtime import open_session
 from loadbay.models.tasks.trees import describe, leaves, tensors_in
 from loadbay.models.tuning.measures import TOLERANCES, difference
 from loadbay.models.tuning.onnx_export import GRAPH_FILE

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
-from loadbay.models.backends.onnx.runtime import can_export
 from loadbay.config import ModelSpec
+from loadbay.models.backends.onnx.runtime import can_export
 from loadbay.models.tuning.measures import TOLERANCES, difference, speedup
 from loadbay.models.tuning.onnx_export import export
 from loadbay.models.tuning.onnx_module import ONNX_STEPS, Graph, OnnxModule

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from loadbay.models.backends.onnx.runtime import can_export
-from loadbay.models.backends.weights import weight_bytes
 from loadbay.config import ModelSpec
 from loadbay.failures import human_bytes, listed, traceback_text
 from loadbay.host.memory import free_memory
 from loadbay.model import Model
+from loadbay.models.backends.onnx.runtime import can_export
+from loadbay.models.backends.weights import weight_bytes
 from loadbay.models.tasks.warmup import sample_file
 from loadbay.models.tuning.cache import CacheEntry
 from loadbay.models.tuning.measures import TOLERANCES, difference

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from loadbay.models.backends.deepspeed.model_check import read_load_plan
 from loadbay.failures import Kind, LoadError
+from loadbay.models.backends.deepspeed.model_check import read_load_plan
 from loadbay.models.llm.empty_model import empty_model
 from loadbay.models.llm.serial_runner import SerialRunner
 from loadbay.models.llm.weight_loading import map_weights

@@ -18,12 +18,18 @@ from typer.testing import CliRunner
 from benchmarks.families import generated, outcome, read_table
 from benchmarks.tiny_families import save_tiny
 from loadbay.cli import app
-from loadbay.failures import LoadError
-from loadbay.models.llm import model_shard
 from loadbay.engine.follower import start_ranks
+from loadbay.failures import LoadError
 from loadbay.host.telemetry.progress import on_progress
+from loadbay.models.llm import model_shard
 from tests.support.adapters import add_adapter
-from tests.support.engines import assert_equals_transformers, compare_on_two_ranks, engine_for, greedy, spec_for
+from tests.support.engines import (
+    assert_equals_transformers,
+    compare_on_two_ranks,
+    engine_for,
+    greedy,
+    spec_for,
+)
 from tests.support.llms import tiny
 from tests.support.prefixes import compare_warm_with_cold
 

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
+from loadbay.failures import LoadError
 from loadbay.models.backends.deepspeed.autotp import autotp
 from loadbay.models.backends.deepspeed.native_ops import build_op
 from loadbay.models.ranks.rank_group import Place
-from loadbay.failures import LoadError
 from tests.support.engines import engine_for
 from tests.support.llms import tiny
 

@@ -13,12 +13,12 @@ from importlib import metadata
 import psutil
 import pytest
 
+from loadbay.failures import Kind, LoadError
+from loadbay.host.telemetry.progress import on_progress
 from loadbay.models.backends.handler import environment
 from loadbay.models.backends.handler.environment import environment_for
 from loadbay.models.backends.handler.pip_failures import install_failure
 from loadbay.models.backends.handler.requirement_lines import Line, read_lines
-from loadbay.failures import Kind, LoadError
-from loadbay.host.telemetry.progress import on_progress
 
 
 @pytest.fixture(autouse=True)

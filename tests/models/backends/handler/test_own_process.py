@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from loadbay.models.backends.handler.server import installs_requirements
-from loadbay.config import read_config
-from tests.support.archives import entry_of, eventually, failure_of
 from tests.models.backends.handler.test_environment import wheel
+from tests.support.archives import entry_of, eventually, failure_of
 from tests.support.children import children, fork_servers, is_alive
+from tests.support.configs import read_config
 from tests.support.handlers import function, mar
 
 LEDGER = """

@@ -5,7 +5,7 @@ import pytest
 
 import loadbay
 from loadbay.models.backends.deepspeed.model_check import read_load_plan
-from loadbay.checks import inspect
+from tests.support.configs import inspect
 from tests.support.llms import tiny
 
 

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import loadbay
+from loadbay.checks import plan
+from loadbay.cli import app
+from loadbay.engine.lifecycle import ledger
+from loadbay.host.memory import Room
 from loadbay.models.backends.deepspeed import DeepSpeed, machine
 from loadbay.models.backends.deepspeed.model_check import read_load_plan
 from loadbay.models.backends.deepspeed.settings import read_settings
-from loadbay.cli import app
-from loadbay.host.memory import Room
-from loadbay.engine.lifecycle import ledger
-from loadbay.checks import inspect, plan
+from tests.support.configs import inspect
 
 EXAMPLE = """\
 minWorkers: 1

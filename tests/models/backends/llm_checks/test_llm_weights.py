@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from loadbay.models.backends.deepspeed.checkpoints_json import read_checkpoint
 from loadbay.failures import LoadError
+from loadbay.models.backends.deepspeed.checkpoints_json import read_checkpoint
 from loadbay.models.llm.empty_model import empty_model
 
 QUICK = settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadbay import check
-from loadbay.models.backends.neuron import cores
-from loadbay.models.backends.neuron.compiled import compiled_for_neuron
 from loadbay.config.document import Document
 from loadbay.failures import LoadError
 from loadbay.host import neuron
+from loadbay.models.backends.neuron import cores
+from loadbay.models.backends.neuron.compiled import compiled_for_neuron
 from tests.support.neuron_machines import STANDIN, add_device, standin_only
 
 TWO_WORKERS = "minWorkers: 2\nmaxWorkers: 2\n"

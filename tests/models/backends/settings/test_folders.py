@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from loadbay.models.backends.settings import read_settings
-from loadbay.config import read_config
-from loadbay.failures import LoadError
-from loadbay.checks import inspect
 from loadbay.checks.model_files import all_files
+from loadbay.failures import LoadError
+from loadbay.models.backends.settings import read_settings
 from tests.models.tasks.test_text import tokenizer_json
+from tests.support.configs import inspect, read_config
 
 EMBED = "task: text-embedding"
 

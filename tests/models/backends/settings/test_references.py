@@ -15,7 +15,7 @@ from PIL import Image
 
 from demo.photographs import CAT
 from loadbay.testing import Client
-from tests import hf_models as tiny
+from tests.support import hf_models as tiny
 
 st = pytest.importorskip("sentence_transformers")
 layers = pytest.importorskip("sentence_transformers.sentence_transformer.modules")

@@ -5,8 +5,8 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from loadbay.checks import inspect
-from tests import hf_models as tiny
+from tests.support import hf_models as tiny
+from tests.support.configs import inspect
 
 
 def failures(archive, entry):

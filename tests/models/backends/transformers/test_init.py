@@ -5,7 +5,7 @@ import yaml
 from typer.testing import CliRunner
 
 from loadbay.cli import app
-from tests import hf_models as tiny
+from tests.support import hf_models as tiny
 from tests.support.archives import failure_of
 
 CONFIG = Path("model-config.yaml")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import threading
 import wave
 from collections.abc import Callable
@@ -26,12 +27,12 @@ from PIL import Image
 
 from demo.photographs import CAT, COFFEE
 from loadbay import BadRequest
-from loadbay.api.call import read_call
+from loadbay.api.call import Call
 from loadbay.api.router import Router
 from loadbay.models.tasks.fitting.sound_limits import whisper_features
 from loadbay.models.tasks.pipeline_inputs import read_inputs
 from loadbay.testing import Client
-from tests import hf_models as tiny
+from tests.support import hf_models as tiny
 from tests.support.hf_models import SPEECH, assert_same
 from tests.support.unknown_fields import NAMES, VALUES, is_bookkeeping
 
@@ -338,11 +339,8 @@ def test_whispers_features_are_the_same_in_windows(length):
 
 
 def test_the_instances_of_an_envelope_share_its_limits(client):
-    kind = {"content-type": "application/json"}
-    call = read_call(
-        {"body": {"instances": [blank(4000)] * 17}}, {**kind, "url_path": "object-detection"}, "id"
-    )
-    _, gathered = Router(client._handler._worker, "json", "1.0").route(call)
+    call = Call("id", "object-detection", body=json.dumps({"instances": [blank(4000)] * 17}).encode())
+    _, gathered = Router(client._engine, "json", "1.0").route(call)
     with pytest.raises(BadRequest, match="each of 17 may have 15,058,823"):
         read_inputs("image", blank(4000), gathered.jobs[0].request)
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests import hf_models as tiny
+from tests.support import hf_models as tiny
 from tests.support.archives import entry_of, eventually, failure_of
 
 TEXTS = ["Call me Ishmael.", "Bah.", "It was the best of times. " * 9]  # The last is over 64 tokens.

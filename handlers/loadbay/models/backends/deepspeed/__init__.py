@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from loadbay.failures import Failure, LoadError, diagnose, errors
 from loadbay.files.huggingface.hub import hub_name, is_causal_lm
 from loadbay.files.stamps import stamp
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import on_gpu, refuse_neuron_core
-from loadbay.failures import Failure, LoadError, diagnose, errors
 from loadbay.models.llm.engine import Engine
 
 if TYPE_CHECKING:
@@ -54,13 +54,13 @@ class DeepSpeed(Backend):
         return True
 
     def config_problems(self, spec: ModelSpec) -> Iterator[tuple[str, str]]:
-        if spec.optimize and spec.document.ranks > 1:
+        if spec.optimize and spec.deployment.ranks > 1:
             yield "optimize", "`optimize` traces a language model on one rank only. Remove it."
         if spec.class_ and not spec.path:
             yield "task", f"The task {spec.task} needs a `path`: a Hugging Face folder, or a hub name."
         if spec.wanted_device == "none" and not spec.class_:
             yield "device", "`device: none` leaves a language model's place to a `class`, but there is none."
-        if spec.wanted_device.startswith("cuda:") and spec.document.ranks > 1:
+        if spec.wanted_device.startswith("cuda:") and spec.deployment.ranks > 1:
             yield "device", "Each rank takes a GPU of its own. Set `device: cuda`, and choose by `deviceIds`."
 
     def check_host(self, spec: ModelSpec) -> Iterator[Failure]:
@@ -69,7 +69,7 @@ class DeepSpeed(Backend):
             yield refuse_neuron_core(spec)
 
     def isolation_obstacle(self, spec: ModelSpec) -> str | None:
-        if spec.document.ranks > 1:
+        if spec.deployment.ranks > 1:
             return "it is split over the worker's ranks"
         return "its class's steps must run beside its scheduler, in the worker" if spec.class_ else None
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from loadbay.models.ranks.all_reduce import all_reduce
-from loadbay.models.ranks.rank_group import Place
 from loadbay.host.private import private, using_private
 from loadbay.models.llm.splitting import SplitLayer
+from loadbay.models.ranks.all_reduce import all_reduce
+from loadbay.models.ranks.rank_group import Place
 
 _ALONE = Place(0, 1)
 

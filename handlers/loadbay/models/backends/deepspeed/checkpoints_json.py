@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.models.llm.checks.checkpoints import Checkpoint, Shard, are_file_names, derive_checkpoint
 
 _REQUIRED = {"type": '"ds_model"', "checkpoints": '["model.safetensors"]', "version": "1.0"}
@@ -21,7 +21,7 @@ def find_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
         return derive_checkpoint(folder)
     for path in (spec.folder / spec.checkpoint, folder / spec.checkpoint):
         if os.path.lexists(path):
-            return read_checkpoint(path, folder, spec.document.ranks)
+            return read_checkpoint(path, folder, spec.deployment.ranks)
     message = f"{spec.checkpoint} does not exist."
     hint = f"Add it to the archive, {_OR_REMOVE}."
     raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint=hint, where=spec.where("checkpoint")))

@@ -9,17 +9,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from loadbay.config import ModelSpec
+from loadbay.failures import LoadError, summary
+from loadbay.host.private import private, using_private
 from loadbay.models.backends.deepspeed.importing import import_deepspeed
 from loadbay.models.backends.deepspeed.machine import RANK_SHARED_BYTES, SHARED_MEMORY, SHM_OP
 from loadbay.models.backends.deepspeed.native_ops import build_op
-from loadbay.config import ModelSpec
 from loadbay.models.ranks.all_reduce import use_shared_memory
 from loadbay.models.ranks.process_group import LOOPBACK, init_process_group, open_store
 from loadbay.models.ranks.rank_calls import RankState
 from loadbay.models.ranks.rank_channels import RankChannels
 from loadbay.models.ranks.rank_group import POLL_SECONDS
-from loadbay.failures import LoadError, summary
-from loadbay.host.private import private, using_private
 
 log = logging.getLogger("loadbay")
 

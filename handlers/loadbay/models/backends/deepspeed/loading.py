@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
+from loadbay.config import ModelSpec
 from loadbay.models.backends.deepspeed.autotp import autotp
 from loadbay.models.backends.deepspeed.communication import connect_ranks
 from loadbay.models.backends.deepspeed.model_check import read_load_plan
 from loadbay.models.backends.deepspeed.settings import read_settings
-from loadbay.config import ModelSpec
-from loadbay.models.ranks.rank_channels import RankChannels
-from loadbay.models.ranks.rank_group import RankGroup
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.rank_engine import RankEngine
+from loadbay.models.ranks.rank_channels import RankChannels
+from loadbay.models.ranks.rank_group import RankGroup
 
 
 def load(spec: ModelSpec, device: torch.device) -> Engine:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from loadbay.models.backends.deepspeed.settings import Settings
-from loadbay.models.backends.devices import absent_gpu
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, human_bytes, listed
 from loadbay.host.gpus import usable_gpus, visible_count
 from loadbay.host.private import using_private
+from loadbay.models.backends.deepspeed.settings import Settings
+from loadbay.models.backends.devices import absent_gpu
 
 SHARED_MEMORY = Path("/dev/shm")
 SHM_OP = "deepspeed_shm_comm"
@@ -36,10 +36,10 @@ def check_cpu(spec: ModelSpec, settings: Settings, ranks: int) -> Iterator[Failu
 
 def check_gpus(spec: ModelSpec, settings: Settings, ranks: int) -> Iterator[Failure]:
     """TorchServe needs a GPU for each of a worker's ranks, even if the model is split over fewer `ranks`."""
-    document, needed = spec.document, spec.document.ranks
+    document, needed, ids = spec.document, spec.deployment.ranks, spec.deployment.gpu_ids
     if (visible := visible_count()) is None:  # Only torch can say, at the load.
         return
-    gpus = usable_gpus(ids := document.frontend("deviceIds", []))
+    gpus = usable_gpus(ids)
     if len(gpus) < needed:
         found = f"{len(gpus) or 'none'} can be used here{' of `deviceIds`' if ids and gpus else ''}"
         message = f"The worker needs {needed} GPU{'s' * (needed > 1)}, one for each rank, and {found}."

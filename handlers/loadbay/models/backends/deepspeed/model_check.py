@@ -5,14 +5,14 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, LoadError, errors
 from loadbay.models.backends.deepspeed.checkpoints_json import find_checkpoint
 from loadbay.models.backends.deepspeed.machine import check_cpu, check_gpus
-from loadbay.models.backends.deepspeed.parallelism import check_launch, check_split
+from loadbay.models.backends.deepspeed.parallelism import check_split
 from loadbay.models.backends.deepspeed.proving import proof_for
 from loadbay.models.backends.deepspeed.settings import Settings, read_settings
 from loadbay.models.backends.devices import on_gpu
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, LoadError, errors
 from loadbay.models.llm.checks.adapter import read_adapter
 from loadbay.models.llm.checks.architecture import Architecture, check_custom_code, read_architecture
 from loadbay.models.llm.checks.checkpoints import Checkpoint
@@ -39,8 +39,8 @@ def check_model(spec: ModelSpec, *, download: bool = False) -> CheckedModel:
     except LoadError as error:
         of_files += error.failures
     check_machine = check_gpus if on_gpu(spec) else check_cpu
-    of_machine = check_machine(spec, settings, plan.ranks if plan else spec.document.ranks)
-    failures = [*settings.failures, *check_launch(spec), *of_machine, *of_files]
+    of_machine = check_machine(spec, settings, plan.ranks if plan else spec.deployment.ranks)
+    failures = [*settings.failures, *spec.deployment.rank_failures, *of_machine, *of_files]
     failures = [replace(f, model=spec.name, where=f.where or spec.where("path")) for f in failures]
     return CheckedModel(failures, None if errors(failures) else plan)
 
@@ -58,7 +58,7 @@ def measure(spec: ModelSpec, architecture: Architecture, settings: Settings) -> 
     """Without a `dtype`, a GPU keeps the half precision that the model was saved in, and a CPU does not."""
     saved = str(getattr(architecture.config, "dtype", None)).removeprefix("torch.")
     dtype = settings.dtype or (saved if on_gpu(spec) and saved in ("float16", "bfloat16") else "float32")
-    split = proof_for(spec, architecture, settings).split if spec.document.ranks > 1 else None
+    split = proof_for(spec, architecture, settings).split if spec.deployment.ranks > 1 else None
     return sizes_per_rank(spec, architecture, dtype, split)
 
 

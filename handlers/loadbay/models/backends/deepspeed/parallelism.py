@@ -8,25 +8,8 @@ from loadbay.models.llm.checks.architecture import Architecture
 from loadbay.models.llm.load_plan import Proof
 
 
-def check_launch(spec: ModelSpec) -> Iterator[Failure]:
-    document = spec.document
-    kind, torchrun = document.frontend("parallelType", "").lower(), document.frontend("torchrun", {})
-    asked = torchrun.get("nproc-per-node", document.frontend("parallelLevel", 1))
-    hint = "Set `parallelType: tp`."
-    if kind in ("pp", "pptp", "custom"):
-        message = f"DeepSpeed splits each layer, for which `parallelType` must be tp, not {kind}."
-        yield Failure(Kind.PARALLELISM, message, hint=hint, where=document.where("parallelType"))
-    elif kind != "tp" and type(asked) is int and asked > 1:
-        message = f"Without `parallelType`, TorchServe starts one process, not {asked}."
-        where = document.where("torchrun", "nproc-per-node") if torchrun else document.where("parallelLevel")
-        yield Failure(Kind.PARALLELISM, message, hint=hint, where=where)
-    if kind == "tp" and torchrun.get("nnodes", 1) != 1:
-        message, where = "A model's ranks must all be on one host.", document.where("torchrun", "nnodes")
-        yield Failure(Kind.PARALLELISM, message, hint="Remove `nnodes`.", where=where)
-
-
 def check_split(spec: ModelSpec, architecture: Architecture, proof: Proof) -> Iterator[Failure]:
-    ranks, kv_heads, family = spec.document.ranks, architecture.kv_heads, architecture.config.model_type
+    ranks, kv_heads, family = spec.deployment.ranks, architecture.kv_heads, architecture.config.model_type
     where = spec.document.where("torchrun", "nproc-per-node")
     if not proof.has_twin:
         message = f"No small twin of this {family} model could be built to try the faster ways of running it."

@@ -3,10 +3,10 @@
 import json
 from functools import partial
 
+from loadbay.config import ModelSpec
 from loadbay.models.backends.deepspeed.importing import import_deepspeed
 from loadbay.models.backends.deepspeed.settings import Settings
 from loadbay.models.backends.devices import on_gpu
-from loadbay.config import ModelSpec
 from loadbay.models.llm.checks.architecture import Architecture
 from loadbay.models.llm.load_plan import Proof
 
@@ -18,7 +18,7 @@ def proof_for(spec: ModelSpec, architecture: Architecture, settings: Settings) -
     from loadbay.models.backends.deepspeed.autotp import autotp  # These import torch.
     from loadbay.models.llm.checks.proof import prove
 
-    ranks, options = spec.document.ranks, settings.engine_options
+    ranks, options = spec.deployment.ranks, settings.engine_options
     key = (architecture.config.to_json_string(use_diff=False), ranks, json.dumps(options, default=str))
     if (proof := _proofs.get(key)) is None:
         if ranks > 1:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from loadbay.files.formats.json_file import read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.files.formats.json_file import read_json
 
 # From deepspeed/inference/config.py.
 _ALIASES = {
@@ -93,7 +93,7 @@ def read_settings(spec: ModelSpec) -> Settings:
     if dtype and spec.dtype and dtype != spec.dtype:
         message = f"`dtype` is {dtype} here, and {spec.dtype} at {spec.where('dtype')}."
         failures.append(Failure(Kind.CONFIG_INVALID, message, hint="Keep one.", where=places["dtype"]))
-    ranks = spec.document.ranks
+    ranks = spec.deployment.ranks
     for key in ("tensor_parallel.tp_size", "mp_size"):
         if (size := valid.pop(key, ranks)) != ranks:
             message = (

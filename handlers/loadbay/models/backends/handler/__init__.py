@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loadbay.models.backends.base import Backend, Estimate, ModuleHost
 from loadbay.failures import Failure
+from loadbay.models.backends.base import Backend, Estimate, ModuleHost
 
 if TYPE_CHECKING:
     import torch
@@ -54,8 +54,8 @@ class Handler(Backend):
         return (_located(failure, spec) for failure in check_entry(spec))
 
     def default_replicas(self, spec: ModelSpec) -> int:
-        from loadbay.models.backends.handler.folder import describe_entry
         from loadbay.config.schema import MOST_REPLICAS
+        from loadbay.models.backends.handler.folder import describe_entry
 
         return min(max(1, describe_entry(spec).workers), MOST_REPLICAS)
 
@@ -72,9 +72,9 @@ class Handler(Backend):
 
     @contextmanager
     def module_host(self, spec: ModelSpec, launch: Launch, deadline: float) -> Iterator[ModuleHost]:
+        from loadbay.host.private_folder import private_folder
         from loadbay.models.backends.handler.own_process import HandlerHost
         from loadbay.models.backends.handler.service import Unpacked
-        from loadbay.host.private_folder import private_folder
 
         with private_folder() as folder:
             yield HandlerHost(Unpacked(spec, folder), launch, deadline)

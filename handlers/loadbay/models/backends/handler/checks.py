@@ -14,6 +14,9 @@ from pathlib import Path
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 
+from loadbay.config import ModelSpec
+from loadbay.config.document import Document
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.file_faults import sound_format
 from loadbay.files.formats.manifest import MANIFEST, PYTHON_RUNTIMES, model_section, read_manifest_file
 from loadbay.files.formats.python_source import (
@@ -25,12 +28,9 @@ from loadbay.files.formats.python_source import (
     locate,
     read_source,
 )
+from loadbay.host.versions import installed
 from loadbay.models.backends.handler.folder import fill_folder, read_settings
 from loadbay.models.backends.handler.server import installs_requirements
-from loadbay.config import ModelSpec
-from loadbay.config.document import Document
-from loadbay.failures import Failure, Kind, LoadError
-from loadbay.host.versions import installed
 
 _ON_ITS_OWN = "Register it with TorchServe as an archive of its own."
 # TorchServe's keys that change how its frontend calls a worker, and why one handler cannot have them.
@@ -111,17 +111,17 @@ def _manifest(folder: Path, runtime: object, described: Mapping[str, str]) -> It
 
 
 def _not_hosted(settings: Document) -> Iterator[Failure]:
-    is_parallel = settings.frontend("parallelType", "").lower() in _PARALLEL_TYPES
+    is_parallel = settings.top_level("parallelType", "").lower() in _PARALLEL_TYPES
     for key, reason in _NOT_HOSTED.items():
-        is_set = is_parallel if key == "parallelType" else settings.frontend(key, False)
+        is_set = is_parallel if key == "parallelType" else settings.top_level(key, False)
         if is_set:
             message = f"It sets `{key}`, and so cannot share a worker: {reason}."
             yield Failure(Kind.CONFIG_INVALID, message, hint=_ON_ITS_OWN, where=settings.where(key))
 
 
 def _timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
-    own = settings.frontend("responseTimeout", 0)
-    if not spec.timeout and own > spec.document.frontend("responseTimeout", 120):
+    own = settings.top_level("responseTimeout", 0)
+    if not spec.timeout and own > spec.deployment.response_timeout:
         message = f"Its `responseTimeout` of {own} s is longer than the worker's, which now limits its calls."
         hint, where = f"Add `timeout: {own}` to its entry.", settings.where("responseTimeout")
         yield Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=where)

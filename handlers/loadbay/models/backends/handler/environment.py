@@ -20,12 +20,12 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from loadbay.models.backends.handler.pip_failures import install_failure, install_timeout
-from loadbay.models.backends.handler.requirement_lines import Line, read_lines
 from loadbay.failures import LoadError
 from loadbay.failures.wording import printable, without_secrets
 from loadbay.host.cache_dir import cache_dir
 from loadbay.host.telemetry.progress import report_progress
+from loadbay.models.backends.handler.pip_failures import install_failure, install_timeout
+from loadbay.models.backends.handler.requirement_lines import Line, read_lines
 
 log = logging.getLogger("loadbay")
 

@@ -1,14 +1,16 @@
 """TorchServe's own way for a handler or a class to refuse a request."""
 
+import sys
+
 import orjson
-from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer, is_status
 
 
 def refusal_answer(error: BaseException) -> Answer | None:
     """What TorchServe would tell the client, to the byte, if this is a `PredictionException`."""
-    if not isinstance(error, PredictionException):
+    torchserve = sys.modules.get("ts.utils.util")  # Whoever raises one has imported it.
+    if not torchserve or not isinstance(error, torchserve.PredictionException):
         return None
     status = int(error.error_code) if is_status(error.error_code) else 500
     message = str(error.message).encode(errors="backslashreplace").decode()

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from loadbay.files.formats.identify import files_under
-from loadbay.files.formats.manifest import MANIFEST, has_file, model_section, read_manifest_file
-from loadbay.files.stamps import until_changed
-from loadbay.files.formats.unpacker import Unpacker
 from loadbay.config import ModelSpec
 from loadbay.config.document import Document
 from loadbay.config.parsing import read_document
 from loadbay.failures import LoadError
+from loadbay.files.formats.identify import files_under
+from loadbay.files.formats.manifest import MANIFEST, has_file, model_section, read_manifest_file
+from loadbay.files.formats.unpacker import Unpacker
+from loadbay.files.stamps import until_changed
 
 _ARCHIVE_SUFFIXES = (".mar", ".tar.gz", ".tgz")
 _OPTIONS_FILE = "loadbay-options.yaml"
@@ -100,8 +100,8 @@ def _describe_folder(folder: Path, file_name: str = "") -> Described:
     return Described(
         described.get("modelName") or (file_name or folder.name).partition(".")[0],
         described.get("modelVersion", "1.0"),
-        max(0, settings.frontend("responseTimeout", 0)),
-        settings.frontend("minWorkers", 0),
+        max(0, settings.top_level("responseTimeout", 0)),
+        settings.top_level("minWorkers", 0),
         _size(folder),
     )
 

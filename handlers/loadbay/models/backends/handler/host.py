@@ -23,11 +23,11 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from ts.model_loader import TsModelLoader
 from ts.utils.util import PredictionException
 
+from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
+from loadbay.host.processes.child import ask_parent
 from loadbay.models.backends.handler.rows import Message
 from loadbay.models.backends.missing_modules import naming_missing_modules
 from loadbay.models.backends.weights import bytes_by_device
-from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
-from loadbay.host.processes.child import ask_parent
 
 log = logging.getLogger("loadbay")
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
+from loadbay.config import ModelSpec
+from loadbay.host.private_folder import private_folder
 from loadbay.models.backends.handler.host import Host, Raised, load_error
 from loadbay.models.backends.handler.imports import HandlerImports
 from loadbay.models.backends.handler.rows import Message
 from loadbay.models.backends.handler.service import HandlerService, Send, Unpacked
-from loadbay.config import ModelSpec
-from loadbay.host.private_folder import private_folder
 
 _CLONE_FS = 0x200
 _libc = ctypes.CDLL(None)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import torch
 
+from loadbay.failures import LoadError
 from loadbay.files.formats.python_source import handler_folders, handler_module, read_source
+from loadbay.host.processes.launcher import Launch
 from loadbay.models.backends.base import ModuleHost, ModuleProcess
 from loadbay.models.backends.handler import host
 from loadbay.models.backends.handler.environment import environment_for
 from loadbay.models.backends.handler.rows import Message
 from loadbay.models.backends.handler.server import installs_requirements
 from loadbay.models.backends.handler.service import HandlerService, Send, Unpacked
-from loadbay.failures import LoadError
-from loadbay.host.processes.launcher import Launch
 
 # torchrun sets these for the worker's ranks. TorchServe and transformers would take the handler for one.
 _OF_A_RANK = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")

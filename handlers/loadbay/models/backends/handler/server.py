@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -20,6 +21,12 @@ class ServerSettings:
     properties: Mapping[str, str]
     metrics_config: str | None = None
     envelope: str | None = None
+    decodes: bool = os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true"
+    """`decode_input_request`, which TorchServe gives its workers as a variable."""
+
+
+def decodes_requests() -> bool:
+    return (ServerSettings.current or ServerSettings).decodes
 
 
 def server_settings() -> ServerSettings:

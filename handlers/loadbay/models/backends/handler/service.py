@@ -12,17 +12,17 @@ import ts
 from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer
+from loadbay.config import ModelSpec
+from loadbay.failures import Kind
+from loadbay.failures.request_errors import InferenceFailure
 from loadbay.files.formats.manifest import model_section, read_manifest_file
 from loadbay.files.formats.python_source import handler_module
+from loadbay.host.properties import server_flag
 from loadbay.models.backends.handler.folder import fill_folder, read_settings
 from loadbay.models.backends.handler.host import Raised, Setup
 from loadbay.models.backends.handler.replies import read_reply
 from loadbay.models.backends.handler.rows import Message, Row
 from loadbay.models.backends.handler.server import server_settings
-from loadbay.config import ModelSpec
-from loadbay.failures import Kind
-from loadbay.failures.request_errors import InferenceFailure
-from loadbay.host.properties import server_flag
 
 Send = Callable[[bytes], None]
 
@@ -35,11 +35,11 @@ class Unpacked:
         self.spec, self.folder = spec, folder
         self.described = model_section(read_manifest_file(folder))
         self._settings = read_settings(folder, self.described)
-        self.batch_size = 1 if spec.batch is False else max(1, self._settings.frontend("batchSize", 1))
+        self.batch_size = 1 if spec.batch is False else max(1, self._settings.top_level("batchSize", 1))
 
     def setup(self, device: torch.device) -> Setup:
         server, handler = server_settings(), self.described["handler"]
-        wants_cpu = not self.spec.device and self._settings.frontend("deviceType", "").lower() == "cpu"
+        wants_cpu = not self.spec.device and self._settings.top_level("deviceType", "").lower() == "cpu"
         return Setup(
             self.spec.name,
             self.folder,

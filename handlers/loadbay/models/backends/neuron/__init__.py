@@ -8,6 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.file_faults import fault
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.neuron.compiled import compiled_for_neuron
@@ -17,7 +18,6 @@ from loadbay.models.backends.neuron.memory import with_figures
 from loadbay.models.backends.neuron.runtime import move_weights, package_for, placed
 from loadbay.models.backends.operators import installed_providers, unregistered
 from loadbay.models.backends.registry import backend_for_file, named
-from loadbay.failures import Failure, Kind, LoadError
 
 if TYPE_CHECKING:
     import torch

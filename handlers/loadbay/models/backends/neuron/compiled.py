@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadbay.files.stamps import until_changed
 from loadbay.files.formats.zips import ZIP_ERRORS, OverLimit, open_zip
+from loadbay.files.stamps import until_changed
 from loadbay.models.backends.operators import foreign_operators
 
 INF1, NEURONX = "torch_neuron", "torch_neuronx"

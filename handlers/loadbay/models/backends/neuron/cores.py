@@ -8,11 +8,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadbay.config import Config
 from loadbay.config.document import Document
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.host.state_dir import make_private
-from loadbay.frontends.torchserve.deployment import count_workers
 
 NUM_CORES, VISIBLE_CORES = "NEURON_RT_NUM_CORES", "NEURON_RT_VISIBLE_CORES"
 
@@ -45,7 +43,7 @@ def core_index(device: object) -> int | None:
 def worker_cores(document: Document) -> WorkerCores:
     """Raises `ValueError` for a variable that the runtime would refuse."""
     if visible := _operators_value(VISIBLE_CORES):
-        given, workers = _core_range(visible), count_workers(Config(document))
+        given, workers = _core_range(visible), document.deployment.workers
         share = len(given) if workers.is_guess else max(1, len(given) // workers.count)
         return WorkerCores(share, VISIBLE_CORES, given)
     if number := _operators_value(NUM_CORES):

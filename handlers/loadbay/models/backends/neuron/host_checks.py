@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, Severity
 from loadbay.files.formats.file_faults import fault
+from loadbay.host.neuron import host_core_numbers, inventory
 from loadbay.models.backends.neuron.compiled import INF1, NEURONX, compiled_for_neuron
 from loadbay.models.backends.neuron.cores import NUM_CORES, WorkerCores, core_index, worker_cores
 from loadbay.models.backends.neuron.runtime import package_for, package_of
-from loadbay.config import Config, ModelSpec
-from loadbay.failures import Failure, Kind, Severity
-from loadbay.host.neuron import host_core_numbers, inventory
-from loadbay.frontends.torchserve.deployment import count_workers
 
 _INSTANCES = {INF1: "inf1", NEURONX: "inf2 or trn"}
 
@@ -59,7 +58,7 @@ def _check_core_index(spec: ModelSpec, taken: WorkerCores, cores: int | None) ->
 
 
 def _check_core_count(spec: ModelSpec, taken: WorkerCores, cores: int | None) -> Iterator[Failure]:
-    workers = count_workers(Config(spec.document))
+    workers = spec.deployment.workers
     severity: Severity = "warning" if workers.is_guess else "error"
     counted = f"{workers.count} workers ({workers.reason})"
     wanted = taken.given or range(taken.count)

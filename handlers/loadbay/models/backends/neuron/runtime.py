@@ -9,11 +9,11 @@ from itertools import count
 from types import ModuleType
 from typing import Any
 
-from loadbay.models.backends.neuron.compiled import INF1, NEURONX, compiled_for_neuron
-from loadbay.models.backends.neuron.cores import core_index, reserve, worker_cores
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.host.neuron import inventory
+from loadbay.models.backends.neuron.compiled import INF1, NEURONX, compiled_for_neuron
+from loadbay.models.backends.neuron.cores import core_index, reserve, worker_cores
 
 # The packages' placement is one setting for the whole process, and a load that timed out may be inside it.
 _placing = threading.Lock()

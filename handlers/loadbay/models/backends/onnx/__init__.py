@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from loadbay.failures import Failure, LoadError, errors
 from loadbay.files.formats.identify import Format, identify
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.files import failing_at_load, saved_in_training_mode
 from loadbay.models.backends.onnx import runtime
 from loadbay.models.backends.onnx.files import check_external_data, external_files, graph_of, total_bytes
 from loadbay.models.backends.onnx.task_fit import check_fit
-from loadbay.failures import Failure, LoadError, errors
 
 if TYPE_CHECKING:
     import torch

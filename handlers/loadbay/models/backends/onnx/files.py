@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.file_faults import fault, sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, FAILED_TRANSFERS, Format, by_first_bytes
 from loadbay.files.formats.onnx import Graph, read_graph
 from loadbay.files.formats.protobuf import DamagedMessage
-from loadbay.files.stamps import until_changed
 from loadbay.files.formats.zips import OverLimit
-from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.stamps import until_changed
 
 if TYPE_CHECKING:
     from loadbay.config import ModelSpec

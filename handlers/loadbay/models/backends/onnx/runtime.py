@@ -9,18 +9,18 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from loadbay.files.formats.file_faults import fault
-from loadbay.models.backends.devices import asks_for_gpu, takes_any_gpu
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.file_faults import fault
 from loadbay.host.gpus import has_gpus
+from loadbay.models.backends.devices import asks_for_gpu, takes_any_gpu
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import torch
 
-    from loadbay.files.formats.onnx import Graph
     from loadbay.config import ModelSpec
+    from loadbay.files.formats.onnx import Graph
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _OWN_DOMAIN = re.compile(r"ai\.onnx(\.(ml|training|preview.*))?|com\.(microsoft|ms\.internal).*")

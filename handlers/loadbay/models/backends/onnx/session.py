@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from loadbay.failures import listed
 from loadbay.files.formats.onnx import Graph, Value
+from loadbay.model import BadRequest
 from loadbay.models.backends.declared import DeclaredModule, StringInput
 from loadbay.models.backends.onnx.task_fit import NUMBERS
-from loadbay.failures import listed
-from loadbay.model import BadRequest
 
 _ABOUT_THE_INPUT = re.compile(
     r"INVALID_ARGUMENT|broadcast|cannot be reshaped|(dimension|shape)s? mismatch|mismatched dimension"

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from loadbay.failures import Failure, Kind, LoadError, listed
 from loadbay.files.formats.file_faults import fault
 from loadbay.files.formats.tokenizer import find_tokenizer
 from loadbay.models.backends.settings import read_settings
-from loadbay.failures import Failure, Kind, LoadError, listed
 
 if TYPE_CHECKING:
-    from loadbay.files.formats.onnx import Graph, Value
     from loadbay.config import ModelSpec
+    from loadbay.files.formats.onnx import Graph, Value
 
 FLOATS = {"float16", "float32", "float64"}
 NUMBERS = FLOATS | {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}

@@ -10,13 +10,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.json_file import read_json
-from loadbay.files.formats.labels import labels_by_index
-from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS, named_folders
-from loadbay.models.backends.settings.sentence import WITHOUT_SETTINGS, SentenceSettings, read_sentence, unserved
 from loadbay.config import ModelSpec
 from loadbay.config.schema import IMAGE_KEYS
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.formats.labels import labels_by_index
+from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS, named_folders
+from loadbay.models.backends.settings.sentence import (
+    WITHOUT_SETTINGS,
+    SentenceSettings,
+    read_sentence,
+    unserved,
+)
 
 # By the names of torch's modules, which a cross-encoder saves.
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}

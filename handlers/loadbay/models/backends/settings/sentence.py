@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
-from loadbay.files.formats.json_file import read_json
-from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.models.llm.checks.checkpoints import indexed_shards
 from loadbay.models.llm.checks.shard_headers import read_shard
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.files.formats.sidecar import read_sidecar
 from loadbay.files.formats.tokenizer import find_tokenizer
 from loadbay.models.backends.settings import Settings
 from loadbay.models.backends.settings.sentence import Chat, unserved
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError, summary
 
 _USUAL_LENGTH = 512
 _SAMPLE_PAIR = ("sample-question", "sample-answer")

@@ -12,21 +12,21 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loadbay.files.huggingface.hub import hub_name, lacks_task, partial_snapshot
-from loadbay.models.backends.base import Backend, Estimate
-from loadbay.models.backends.files import failing_at_load
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
 from loadbay.config.schema import IMAGE_KEYS
 from loadbay.failures import LoadError, diagnose, errors
+from loadbay.files.huggingface.hub import hub_name, lacks_task, partial_snapshot
+from loadbay.models.backends.base import Backend, Estimate
+from loadbay.models.backends.files import failing_at_load
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import torch
 
-    from loadbay.models.backends.processing import Processing
     from loadbay.config import ModelSpec
     from loadbay.failures import Failure
+    from loadbay.models.backends.processing import Processing
 
 
 class Transformers(Backend):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.json_file import read_json
 from loadbay.files.stamps import identity
 from loadbay.models.backends.base import Estimate
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError
 from loadbay.models.llm.checks.checkpoints import indexed_shards
 from loadbay.models.llm.checks.shard_headers import Stored, read_shard
 

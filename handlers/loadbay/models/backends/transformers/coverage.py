@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from copy import deepcopy
 from typing import Any
 
-from loadbay.models.backends.transformers.checkpoint import Checkpoint
-from loadbay.models.backends.transformers.model_class import cannot_build
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, listed
 from loadbay.host.private import using_private
+from loadbay.models.backends.transformers.checkpoint import Checkpoint
+from loadbay.models.backends.transformers.model_class import cannot_build
 from loadbay.models.llm.checks.architecture import Architecture
 from loadbay.models.llm.imports import importing
 

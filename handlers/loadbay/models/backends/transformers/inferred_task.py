@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.huggingface.hub import is_causal_lm
-from loadbay.files.formats.json_file import read_json
-from loadbay.models.backends.transformers.model_class import auto_classes
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.huggingface.hub import is_causal_lm
+from loadbay.models.backends.transformers.model_class import auto_classes
 from loadbay.models.llm.imports import import_transformers, importing
 
 _WITHOUT_A_HEAD = ("feature-extraction", "image-feature-extraction", "zero-shot-audio-classification")

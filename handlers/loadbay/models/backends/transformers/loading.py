@@ -6,18 +6,23 @@ from typing import Any
 
 import torch
 
+from loadbay.config import ModelSpec
+from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.config.schema import TEXT_TASKS
+from loadbay.failures import LoadError
 from loadbay.models.backends.settings import Settings
 from loadbay.models.backends.transformers.building import building
 from loadbay.models.backends.transformers.checkpoint import read_checkpoint
 from loadbay.models.backends.transformers.coverage import is_spare_pooler, misshapen, unfilled
 from loadbay.models.backends.transformers.folder import find_folder
 from loadbay.models.backends.transformers.heads import NextToken, SentenceEncoder
-from loadbay.models.backends.transformers.model_class import model_class, pipeline_class, read_config, settings_of
+from loadbay.models.backends.transformers.model_class import (
+    model_class,
+    pipeline_class,
+    read_config,
+    settings_of,
+)
 from loadbay.models.backends.transformers.processors import read_components
-from loadbay.config import ModelSpec
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS
-from loadbay.config.schema import TEXT_TASKS
-from loadbay.failures import LoadError
 from loadbay.models.llm.imports import import_transformers, importing
 
 

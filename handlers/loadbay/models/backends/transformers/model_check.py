@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from loadbay.files.huggingface.hub import hub_name, lacks_task
+from loadbay.config import ModelSpec
+from loadbay.config.pipeline_tasks import PIPELINE_TASKS
+from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.files.formats.json_file import JsonFile, read_json
+from loadbay.files.huggingface.hub import hub_name, lacks_task
 from loadbay.models.backends.transformers.checkpoint import read_checkpoint
 from loadbay.models.backends.transformers.coverage import check_coverage
 from loadbay.models.backends.transformers.folder import find_folder
 from loadbay.models.backends.transformers.model_class import model_class, read_config, settings_of
-from loadbay.config import ModelSpec
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS
-from loadbay.failures import Failure, Kind, LoadError, errors
 
 _READ_BY_TRANSFORMERS = re.compile(r"(tokenizer_|generation_|\w*processor_)?config|tokenizer|vocab")
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")

@@ -5,12 +5,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from loadbay.files.formats.json_file import read_json
-from loadbay.models.backends.settings import Settings, read_settings
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, diagnose, summary
+from loadbay.files.formats.json_file import read_json
 from loadbay.host.private import private, using_private
 from loadbay.host.versions import installed
+from loadbay.models.backends.settings import Settings, read_settings
 from loadbay.models.llm.imports import import_transformers, importing
 
 _OWN_TASKS = {

@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from PIL.Image import Image
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError, summary
+from loadbay.host.private import using_private
 from loadbay.models.backends.processing import Processing
 from loadbay.models.backends.settings import Settings
 from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS
 from loadbay.models.backends.settings.tokenizing import Tokenizer, from_transformers
 from loadbay.models.backends.transformers.checkpoint import read_checkpoint
-from loadbay.models.backends.transformers.model_class import cannot_build, pipeline_class, read_config, settings_of
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError, summary
-from loadbay.host.private import using_private
+from loadbay.models.backends.transformers.model_class import (
+    cannot_build,
+    pipeline_class,
+    read_config,
+    settings_of,
+)
 from loadbay.models.llm.imports import import_transformers, importing
 
 # By a pipeline's name for each: its loader, and the files of which it needs one.

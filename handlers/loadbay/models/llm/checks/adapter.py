@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.huggingface.hub import ADAPTER_CONFIG
-from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.json_file import JsonFile, read_json
+from loadbay.files.huggingface.hub import ADAPTER_CONFIG
 from loadbay.models.llm.checks.architecture import Architecture
 from loadbay.models.llm.checks.checkpoints import ADAPTER_WEIGHTS, Shard
 from loadbay.models.llm.checks.shard_headers import read_shard

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loadbay.files.formats.json_file import read_json
-from loadbay.files.stamps import until_changed
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, summary
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.stamps import until_changed
 from loadbay.host.private import using_private
 from loadbay.host.versions import installed
 from loadbay.models.llm.imports import import_transformers

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loadbay.files.formats.json_file import read_json
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.json_file import read_json
 
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

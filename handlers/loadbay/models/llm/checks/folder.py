@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadbay.files.formats.file_faults import fault
-from loadbay.files.formats.identify import Format, identify
-from loadbay.files.huggingface.hub import ADAPTER_CONFIG, hub_name, is_hub_name
-from loadbay.files.huggingface.download import cached_folder, download_model
-from loadbay.files.formats.json_file import read_json
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.file_faults import fault
+from loadbay.files.formats.identify import Format, identify
+from loadbay.files.formats.json_file import read_json
+from loadbay.files.huggingface.download import cached_folder, download_model
+from loadbay.files.huggingface.hub import ADAPTER_CONFIG, hub_name, is_hub_name
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = {

@@ -12,9 +12,6 @@ from typing import Any
 
 import torch
 
-from loadbay.models.ranks.all_reduce import recording, replaying
-from loadbay.models.ranks.rank_group import Place
-from loadbay.models.ranks.simulated_ranks import run_as_ranks
 from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.models.llm.checks.architecture import Architecture, without_numbers
 from loadbay.models.llm.checks.twin import copy_of, random_model, twin_configs
@@ -25,6 +22,9 @@ from loadbay.models.llm.runners import make_runner
 from loadbay.models.llm.split_experts import expert_modules
 from loadbay.models.llm.split_rows import split_head
 from loadbay.models.llm.splitting import SplitByHeads, layer_splitter, layers_of
+from loadbay.models.ranks.all_reduce import recording, replaying
+from loadbay.models.ranks.rank_group import Place
+from loadbay.models.ranks.simulated_ranks import run_as_ranks
 
 log = logging.getLogger("loadbay")
 

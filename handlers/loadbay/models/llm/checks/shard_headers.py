@@ -7,11 +7,11 @@ from pathlib import Path
 from pickle import UnpicklingError
 from pickletools import genops
 
+from loadbay.config import ModelSpec
+from loadbay.failures import Failure, Kind, LoadError, did_you_mean, summary
 from loadbay.files.formats.file_faults import sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, Format
 from loadbay.files.stamps import until_changed
-from loadbay.config import ModelSpec
-from loadbay.failures import Failure, Kind, LoadError, did_you_mean, summary
 from loadbay.models.llm.checks.checkpoints import Shard
 
 _FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}

@@ -26,7 +26,7 @@ class Sizes:
 
 
 def sizes_per_rank(spec: ModelSpec, architecture: Architecture, dtype: str, split: Split | None) -> Sizes:
-    width, ranks = 4 if dtype == "float32" else 2, spec.document.ranks if split else 1
+    width, ranks = 4 if dtype == "float32" else 2, spec.deployment.ranks if split else 1
     kv_heads, attention_part = architecture.kv_heads, 1 / ranks
     if split and split.by == "heads":
         kv_heads = ceil(kv_heads / ranks)
@@ -39,7 +39,7 @@ def sizes_per_rank(spec: ModelSpec, architecture: Architecture, dtype: str, spli
     token_bytes = max(1, 2 * architecture.number("num_hidden_layers") * kv_heads * head_size * width)
     max_length = spec.max_length or architecture.context or _USUAL_CONTEXT
     fitting = max(_LEAST_CACHE_BYTES, weight_bytes // 4) // token_bytes
-    full_batch = spec.document.frontend("batchSize", 1) * max_length
+    full_batch = spec.deployment.batch_size * max_length
     if spec.cache_tokens and not spec.max_length:
         max_length = min(max_length, spec.cache_tokens)
     tokens = spec.cache_tokens or max(max_length, min(full_batch, fitting))

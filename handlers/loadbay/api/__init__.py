@@ -1,0 +1,1 @@
+"""What both frontends share: the routes, their answers, the report and the page."""

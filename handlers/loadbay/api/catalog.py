@@ -1,0 +1,33 @@
+"""What the routes ask of the engine."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from loadbay.api.report import Report
+from loadbay.api.traffic import Activity
+from loadbay.config import ModelSpec, Settings
+
+
+class Listed(Protocol):
+    """One model, as it is now."""
+
+    @property
+    def spec(self) -> ModelSpec | None: ...
+    @property
+    def state(self) -> str: ...
+    @property
+    def split(self) -> Mapping[str, float] | None: ...
+    @property
+    def facts(self) -> Mapping[str, Any]: ...
+
+
+class Catalog(Protocol):
+    @property
+    def models(self) -> Mapping[str, Listed]: ...
+    @property
+    def settings(self) -> Settings: ...
+
+    def resolve(self, name: str) -> str: ...
+    def load(self, names: Iterable[str]) -> None: ...
+    def report(self) -> Report: ...
+    def activities(self) -> Sequence[Activity]: ...

@@ -1,0 +1,1 @@
+"""One worker's models, behind `engine.Engine`. It knows no frontend."""

@@ -1,0 +1,178 @@
+"""Runs one model's batches and generations, on one thread."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from loadbay.answer import Answer
+from loadbay.api.stream import SkipsClass
+from loadbay.engine.lifecycle.oom_details import naming_holders
+from loadbay.engine.lifecycle.running_calls import RevisionIsStuck
+from loadbay.engine.runtime.batch import outcome_of
+from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
+from loadbay.engine.scheduling.generating import Generating
+from loadbay.failures import traceback_text
+from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelNotFound, NeverRan
+from loadbay.host.telemetry.trace import Trace, profiled
+from loadbay.model import BadRequest
+
+if TYPE_CHECKING:
+    from loadbay.api.job import Job, Outcome
+    from loadbay.engine.lifecycle.manager import ModelManager
+    from loadbay.engine.lifecycle.revision import Lease, Revision
+    from loadbay.engine.scheduling.cpu_shares import CpuShares
+    from loadbay.engine.scheduling.runner_pool import RunnerPool
+
+log = logging.getLogger("loadbay")
+
+# A module that takes one request at a time, and this long for each, is given them one at a time.
+_SLOW_SECONDS = 0.002
+
+
+@dataclass(frozen=True)
+class QueueContext:
+    """What all of a worker's queues share."""
+
+    manager: ModelManager
+    runners: RunnerPool
+    cpus: CpuShares
+    batch_size: int | None
+    patience: float
+    """For how long requests wait for a load."""
+    on_batch: Callable[[str, Sequence[float], float], None]
+    """Told the model, each request's seconds in the queue, and the seconds of computing."""
+    on_error: Callable[[Revision], None]
+    """Called before a failure is answered, so that a frontend knows by then if the worker must restart."""
+
+
+class Executor:
+    def __init__(
+        self,
+        name: str,
+        lane: int,
+        context: QueueContext,
+        finish: Callable[[Job, Outcome], None],
+        on_stuck: Callable[[], None],
+    ) -> None:
+        """`on_stuck` is called on another thread, when a call on this one has passed its timeout."""
+        self._name, self._lane, self._context = name, lane, context
+        self._finish, self._on_stuck = finish, on_stuck
+        self._cpu_user = (name, lane)
+        self._generating: list[Generating] = []
+
+    @property
+    def is_generating(self) -> bool:
+        return bool(self._generating)
+
+    def serve(self, lease: Lease, jobs: list[Job]) -> bool:
+        """True if the model is better given one request at a time. A job with no outcome can run again."""
+        store = self._context.manager.store
+        try:
+            return self._serve(lease, jobs)
+        except NeedsOwnProcess:
+            pass  # The model is loading again, and they run on the new revision.
+        except RevisionIsStuck:  # Likewise, once the supervisor has withdrawn this one.
+            store.wait_for(lambda: store[self._name].revision is not lease.revision, self._context.patience)
+        except Exception as error:
+            self._fail(jobs, error)
+        return False
+
+    def step_generations(self) -> None:
+        for one in self._generating:
+            try:
+                one.step(self._generations_timed_out)
+            except Exception as error:
+                self._fail(one.jobs, error)
+        self._generating = [one for one in self._generating if not one.close_if_done()]
+
+    def close(self) -> None:
+        for one in self._generating:
+            one.close()
+
+    def _serve(self, lease: Lease, jobs: list[Job]) -> bool:
+        revision = lease.revision
+        answered_by = {"X-Model": revision.spec.name, "X-Model-Revision": revision.id}
+        for job in jobs:
+            job.answered_by = answered_by
+        profile = Trace.current.count(len(jobs))
+        if revision.loaded.generator:
+            self._generating_on(lease).start(jobs)
+            return False
+        for job in jobs:
+            if job.generate:
+                self._finish(job, SkipsClass.of(self._name))
+            elif job.version and job.version != revision.facts.get("version"):
+                self._finish(job, ModelNotFound(f"`{self._name}` no longer has that version."))
+        jobs = [job for job in jobs if job.outcome is None]
+        if not jobs:
+            return False
+        with profiled(f"request {self._name}", when=profile):
+            seconds = self._compute(revision, jobs)
+        return seconds > _SLOW_SECONDS * len(jobs) and revision.loaded.takes_one_at_a_time
+
+    def _generating_on(self, lease: Lease) -> Generating:
+        running = lease.revision.replicas.running
+        if not running:
+            raise RevisionIsStuck(self._name)
+        replica = running[self._lane % len(running)]
+        if not self._generating or self._generating[-1].replica is not replica:
+            own = self._context.manager.store.share(lease)
+            self._generating.append(Generating(own, replica, self._finish, self._context, self._cpu_user))
+        return self._generating[-1]
+
+    def _compute(self, revision: Revision, jobs: list[Job]) -> float:
+        """Gives the seconds that it took."""
+        context = self._context
+
+        def deliver(index: int, outcome: Outcome) -> None:
+            if isinstance(outcome, InferenceFailure):
+                context.on_error(revision)
+                outcome = naming_holders(outcome, revision, context.manager.store.open_revisions)
+            elif isinstance(outcome, BadRequest) and revision.device.type == "cuda":
+                context.on_error(revision)  # A class may have caught a CUDA error.
+            elif isinstance(outcome, NeverRan) and call.replica.is_lost:
+                return
+            # It may have come from mixed weights, or from a call that was cut short.
+            if not (revision.was_overwritten() or call.has_timed_out):
+                self._finish(jobs[index], outcome)
+
+        def send_part(index: int, part: Answer) -> bool:
+            job = jobs[index]
+            if job.listener.is_streamed:
+                revision.calls.renew(call)
+            if job.outcome is None and not job.listener.add_part(job, part):
+                self._finish(job, Answer(b""))  # Its client is told that the answer is too long.
+            return job.outcome is None
+
+        with revision.calls.running(revision, partial(self._timed_out, jobs)) as call:
+            started, cpu_seconds = time.monotonic(), -time.thread_time()
+            instance = call.replica.begin()
+            threads = context.cpus.begin(self._cpu_user, revision.replicas.wanted)
+            try:
+                cpu_seconds += instance.run_batch([job.request for job in jobs], deliver, send_part, threads)
+            finally:
+                seconds = time.monotonic() - started
+                context.cpus.end(self._cpu_user, cpu_seconds + time.thread_time(), seconds)
+                context.on_batch(self._name, [started - job.arrived for job in jobs], seconds)
+        return seconds
+
+    def _generations_timed_out(self, error: InferenceTimeout) -> None:
+        self._timed_out([job for one in self._generating for job in one.jobs], error)
+
+    def _timed_out(self, jobs: Sequence[Job], error: InferenceTimeout) -> None:
+        for job in jobs:
+            self._finish(job, error)
+        self._context.cpus.end(self._cpu_user, 0, 0)
+        self._on_stuck()
+
+    def _fail(self, jobs: Sequence[Job], error: Exception) -> None:
+        outcome = outcome_of(self._name, error)
+        if isinstance(outcome, InferenceFailure):
+            log.error("loadbay: %s failed on a request%s", self._name, traceback_text(error))
+        for job in jobs:
+            self._finish(job, outcome)

@@ -1,0 +1,1 @@
+"""Files, local and remote: their formats, identities, downloads and changes."""

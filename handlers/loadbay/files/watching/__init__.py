@@ -1,0 +1,1 @@
+"""Notices files that change."""

@@ -1,0 +1,1 @@
+"""The servers that put an engine behind a socket."""
