@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from loadbay.host.processes.launcher import launcher
 from tests.support.archives import Archive
+from tests.support.repositories import Repository
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -84,3 +85,11 @@ def browser():
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
         yield chromium
+
+
+@pytest.fixture
+def repository(archive, tmp_path):
+    """The `archive` follows it."""
+    repository = Repository(tmp_path / "repository")
+    archive.config(f"loadbay: {{repository: {repository.folder}}}")
+    return repository

@@ -3,20 +3,23 @@
 import os
 import shutil
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from json import dumps, loads
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
+from loadbay.answer import Answer
 from loadbay.api.call import FORM_ENCODED, Call, Done, Field, Part
 from loadbay.checks import inspect
 from loadbay.engine.engine import Engine
 from loadbay.engine.options import EngineOptions
 from loadbay.engine.runtime.placement import assigned_device, first_gpu_id
+from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.frontends.torchserve.checks import TorchServe
 from loadbay.frontends.torchserve.deployment import batch_limit, derive_timeouts
 from loadbay.frontends.torchserve.keys import DEFAULT_MAX_RESPONSE_SIZE
@@ -102,7 +105,16 @@ class Client:
     def _send(self, calls: list[Call]) -> list[Reply]:
         events: SimpleQueue[Part | Done] = SimpleQueue()
         self._engine.submit(calls, events.put)
-        answers = {done.id: done.answer for done in (events.get() for _ in calls)}
+        deadline, answers = time.monotonic() + self._engine.options.timeouts.batch, dict[str, Answer]()
+        while len(answers) < len(calls):
+            try:
+                done = events.get(timeout=max(0.01, deadline - time.monotonic()))
+                answers[done.id] = done.answer
+            except Empty:
+                for call in calls:
+                    self._engine.cancel(
+                        call.id, InferenceTimeout("It was not done before `responseTimeout`.")
+                    )
         return [
             Reply(answer.status, Headers(answer.all_headers()), answer.body)
             for answer in (answers[call.id] for call in calls)

@@ -4,10 +4,11 @@ import psutil
 import pytest
 
 from loadbay.checks import plan
-from loadbay.checks.plan import FRONTEND_BYTES, WORKER_BYTES, Estimate, make_plan
+from loadbay.checks.plan import WORKER_BYTES, Estimate, make_plan
 from loadbay.cli.plan_table import show_plan
 from loadbay.engine.lifecycle import ledger
 from loadbay.engine.lifecycle.ledger import Ledger
+from loadbay.frontends.torchserve.deployment import JVM_BYTES
 from loadbay.host.gpus import frontend_gpu_count
 from loadbay.host.memory import Room
 from loadbay.host.processors import cpu_count
@@ -32,7 +33,7 @@ def test_mapped_weights_count_once_and_private_ones_in_every_worker(archive, cap
         "d": "path: no.pt",
     }
     made = make_plan(config_of(archive, FOUR, **models))
-    assert made.required_bytes == FRONTEND_BYTES + 4 * WORKER_BYTES + 1024 + 4 * 100
+    assert made.required_bytes == JVM_BYTES + 4 * WORKER_BYTES + 1024 + 4 * 100
     mapped = {"bytes": 1024, "device": "cpu", "shared": True}
     assert made.to_dict()["models"] == {
         "a": mapped,
@@ -47,7 +48,7 @@ def test_mapped_weights_count_once_and_private_ones_in_every_worker(archive, cap
 def test_the_plan_names_the_models_that_do_not_fit(archive, monkeypatch, budget):
     for name in "abc":
         archive.scaler(f"{name}.pt", width=16)
-    leave(monkeypatch, FRONTEND_BYTES + 4 * WORKER_BYTES + (GIB if budget else 2000))
+    leave(monkeypatch, JVM_BYTES + 4 * WORKER_BYTES + (GIB if budget else 2000))
     head = FOUR + "\nloadbay: {memory_budget: 2000}" * budget
     config = config_of(archive, head, a="path: a.pt, load: lazy", b="path: b.pt", c="path: c.pt")
     found = [(f.model, f.severity, f.details["free_bytes"]) for f in make_plan(config).failures]

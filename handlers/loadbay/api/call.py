@@ -45,7 +45,6 @@ class Call:
     """Those of a form, or a gRPC call's inputs. `repeated_fields` numbers those that share a name."""
     protocol: Literal["http", "grpc", "oip"] = "http"
     """`oip` is the Open Inference Protocol over gRPC, with the message as JSON in `body`."""
-    wants_explanation: bool = False
     may_stream: bool = False
     """The frontend can send parts of the answer before its end."""
     wants_tokens: bool = False
@@ -70,6 +69,10 @@ class Call:
             self.fields["model"].content.decode(errors="replace").strip() if "model" in self.fields else "",
             attribute[1] if attribute else "",
         )
+
+    @property
+    def wants_explanation(self) -> bool:
+        return self.headers.get("explain") == "True"
 
     @property
     def has_form(self) -> bool:

@@ -23,8 +23,10 @@ def as_row(call: Call, url_path: str) -> Row:
 
 
 def with_body(call: Call, data: Any) -> Call:
-    """As if this JSON had been sent."""
-    return call if call.has_form else replace(call, body=json.dumps(data).encode())
+    """A handler gets this JSON. Any other model reads the request as it was sent."""
+    changed = replace(call, body=json.dumps(data).encode())
+    changed.request = call.request
+    return changed
 
 
 def without_model_field(call: Call) -> Call:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from loadbay.engine.lifecycle import running_calls
-from loadbay.engine.scheduling.model_queue import ModelQueue
+from loadbay.engine.scheduling.executor import Executor
 from loadbay.host.processes.channel import Channel
 from tests.support.archives import WARMUP, entry_of, eventually, failure_of
 from tests.support.children import children
@@ -117,19 +117,19 @@ def test_request_that_waits_behind_a_pipelines_hung_call_runs_in_the_next_proces
         "risky: {class: 'mine:Risky', isolate: true, timeout: 2}, via: {class: 'mine:Via', uses: [risky, a]}"
     )
     first, has_hung = client.post("risky", "hi").json(), threading.Event()
-    call, compute = Channel.call, ModelQueue._compute
+    call, compute = Channel.call, Executor._compute
 
     def announce(channel, *message, **options):
         if "hang" in repr(message):
             has_hung.set()
         return call(channel, *message, **options)
 
-    def go_second(queue, lane, revision, jobs):
+    def go_second(executor, revision, jobs):
         assert revision.spec.name == "via" or has_hung.wait(60)
-        compute(queue, lane, revision, jobs)
+        return compute(executor, revision, jobs)
 
     monkeypatch.setattr(Channel, "call", announce)
-    monkeypatch.setattr(ModelQueue, "_compute", go_second)
+    monkeypatch.setattr(Executor, "_compute", go_second)
     monkeypatch.setattr(running_calls, "_LOCK_POLL_SECONDS", 30)  # It gets the lock before it looks again.
     hung, behind = client.batch([("via", "hang"), ("risky", "hi")])
     assert (hung.status_code, behind.status_code, behind.json() != first) == (504, 200, True)

@@ -1,9 +1,6 @@
 import shutil
 
-from loadbay.engine.status.activity import activity_of, live_report
-
 from loadbay.api.report import is_ready
-from loadbay.api.traffic import Traffic
 from loadbay.engine.status.status_store import StatusStore, local_reports
 from loadbay.failures import Failure, Kind
 
@@ -95,13 +92,12 @@ def test_peers_see_the_archives_failures_replaced(tmp_path):
     reader.leave()
 
 
-def test_live_report_sums_the_queues_of_live_workers(tmp_path):
-    one, other, traffic = worker(tmp_path, "ready"), worker(tmp_path, "ready"), Traffic()
-    traffic.depths = lambda: {"a": 3}
-    other.share(activity_of({}, traffic))
-    traffic.depths = lambda: {"a": 2}
-    assert live_report(one, traffic)["models"]["a"]["queued"] == 5
+def test_the_report_sums_the_queues_of_live_workers(archive):
+    archive.scaler("a.pt")
+    engine = archive.client()._engine
+    other = worker(engine.options.state_dir, "ready", engine.options.archive, engine.options.server)
+    other.share({"depths": {"a": 3}})
+    engine.status.traffic.depths = lambda: {"a": 2}
+    assert engine.report()["models"]["a"]["queued"] == 5
     other.leave()
-    assert live_report(one, traffic)["models"]["a"]["queued"] == 2
-    assert one.report()["models"]["a"]["queued"] == 0
-    one.leave()
+    assert engine.report()["models"]["a"]["queued"] == 2

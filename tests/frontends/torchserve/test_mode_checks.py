@@ -5,13 +5,13 @@ import pytest
 import loadbay
 from loadbay.checks.plan import (
     FORK_SERVER_BYTES,
-    FRONTEND_BYTES,
     PROCESS_BYTES,
     WORKER_BYTES,
     estimate,
     make_plan,
 )
 from loadbay.cli.plan_table import show_plan
+from loadbay.frontends.torchserve.deployment import JVM_BYTES
 from loadbay.frontends.torchserve.mode_checks import check_rank_ports, check_serving_mode, siblings_warning
 from loadbay.testing import Client
 from tests.checks.test_plan import FOUR, leave
@@ -130,8 +130,7 @@ def test_the_plan_counts_a_process_in_each_worker_and_still_shares_the_weights(a
     models = {"a": "path: net.pt", "b": "path: net.pt, isolate: true", "c": "class: 'm:M', isolate: true"}
     plan = make_plan(config_of(archive, FOUR, **models))
     assert (
-        plan.required_bytes
-        == FRONTEND_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES + 2 * PROCESS_BYTES) + 1024
+        plan.required_bytes == JVM_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES + 2 * PROCESS_BYTES) + 1024
     )
     listed = [row.get("process_bytes") for row in plan.to_dict()["models"].values()]
     assert listed == [None, PROCESS_BYTES, PROCESS_BYTES]
@@ -140,7 +139,7 @@ def test_the_plan_counts_a_process_in_each_worker_and_still_shares_the_weights(a
 
 
 def test_a_process_that_does_not_fit_is_named(archive, monkeypatch):
-    leave(monkeypatch, FRONTEND_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES) + 5 * PROCESS_BYTES)
+    leave(monkeypatch, JVM_BYTES + 4 * (WORKER_BYTES + FORK_SERVER_BYTES) + 5 * PROCESS_BYTES)
     config = config_of(archive, FOUR, a="path: net.pt, isolate: true", b="class: 'm:M', replicas: 2")
     [failure] = make_plan(config).failures
     assert (failure.model, failure.details["requested_bytes"]) == ("b", 8 * PROCESS_BYTES)

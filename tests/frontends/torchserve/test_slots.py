@@ -3,7 +3,6 @@
 from collections import Counter
 
 import pytest
-from loadbay.frontends.torchserve.batch_row import BatchRow
 
 from loadbay.failures.request_errors import ModelBusy
 from loadbay.frontends.torchserve.rows import BatchRow

@@ -65,7 +65,7 @@ def read_row(
     is_describe = sent.get("describe") == "True" and not row
     route = "_status" if is_describe else sent.get("url_path", "").strip("/")
     protocol = "grpc" if transport == "sequence" else transport
-    return Call(request_id, route, sent, body, fields, protocol, sent.get("explain") == "True"), transport
+    return Call(request_id, route, sent, body, fields, protocol), transport
 
 
 def _transport(headers: Headers, fields: Mapping[str, Field]) -> Transport:
