@@ -29,7 +29,7 @@ class Findings:
     failures: tuple[Failure, ...]
     blocking: tuple[Failure, ...]
     """The errors in `failures` that belong to no one model, and stop every model from loading."""
-    of_following: list[Failure] = field(default_factory=list)
+    editable: list[Failure] = field(default_factory=list)
     """Those in `failures` that belong to no one model, and that an edit can put right."""
 
 
@@ -58,9 +58,9 @@ def inspect(
     except Exception as error:
         failures = tuple(check_failures(error))
         return Findings(frontend, began, FollowedConfig(config, recall=False), config, failures, failures)
-    config, of_following = followed.config, followed.failures()
+    config, editable = followed.config, followed.failures()
     config, of_remote = with_cached_copies(config) if digest else (config, [])
-    ours = (*(one for one in config.failures if one not in of_following), *_guarded(check_versions, config))
+    ours = (*(one for one in config.failures if one not in editable), *_guarded(check_versions, config))
     of_frontend = (
         *manifest.failures,
         *_guarded(frontend.check_keys, config),
@@ -69,8 +69,8 @@ def inspect(
     )
     of_files = (failure for spec in config.specs.values() for failure in check_model(spec, digest=digest))
     blocking = errors(failure for failure in ours if failure.model is None)
-    failures = (*ours, *of_following, *of_frontend, *of_remote, *of_files)
-    return Findings(frontend, began, followed, config, failures, tuple(blocking), of_following)
+    failures = (*ours, *editable, *of_frontend, *of_remote, *of_files)
+    return Findings(frontend, began, followed, config, failures, tuple(blocking), editable)
 
 
 def check_entries(config: Config, frontend: Frontend) -> list[Failure]:

@@ -38,7 +38,7 @@ class Edits:
         self._manager, self._store, self._entries = manager, manager.store, manager.entries
         self._busy, self._on_removed, self._on_failures = busy, on_removed, on_failures
         self._frontend, self._written = findings.frontend, _as_written(findings.config)
-        self._failures = findings.of_following
+        self._failures = findings.editable
         self._new_splits: dict[str, ModelSpec] = {}
         """Those that wait for their members, while what they replace still answers."""
         self._removed: set[str] = set()

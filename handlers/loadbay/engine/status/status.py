@@ -22,7 +22,7 @@ class Status:
     def __init__(self, findings: Findings, store: ModelStore, files: StatusStore, traffic: Traffic) -> None:
         self.files, self.traffic, self._store = files, traffic, store
         self._budget = findings.config.settings.memory_budget
-        editable = findings.of_following
+        editable = findings.editable
         lasting = [one for one in findings.failures if not (one.model or one in editable)]
         self._failures: dict[str, Sequence[Failure]] = {"check": lasting, "config": editable}
         self._shared: tuple[int, Traffic] | None = None
