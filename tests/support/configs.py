@@ -6,7 +6,7 @@ from loadbay.frontends.torchserve.checks import TorchServe
 
 
 def read_config(folder, name=config.CONFIG_NAME, discover=discover):
-    return config.read_config(folder, name, discover, TorchServe().deployment)
+    return checks.read_config(folder, name, discover, TorchServe().deployment)
 
 
 def inspect(folder, config_name=None, **options):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from loadbay.checks.config_entries import read_config
 from loadbay.checks.cpus import check_cpus
 from loadbay.checks.followed_config import FollowedConfig
 from loadbay.checks.frontend import Frontend
@@ -14,7 +15,7 @@ from loadbay.checks.models import check_model
 from loadbay.checks.raised import check_failures
 from loadbay.checks.remote_files import with_cached_copies
 from loadbay.checks.versions import check_versions
-from loadbay.config import CONFIG_NAME, Config, read_config
+from loadbay.config import CONFIG_NAME, Config
 from loadbay.config.document import Document
 from loadbay.failures import Failure, errors
 from loadbay.files.formats.identify import discover

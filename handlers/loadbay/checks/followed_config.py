@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from loadbay.checks.config_entries import config_of
 from loadbay.config import CONFIG_NAME, Config, ModelSpec, Settings
 from loadbay.config.document import Document
-from loadbay.config.reader import config_of
 from loadbay.config.urls import is_url, without_password
 from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError, errors, listed

@@ -10,8 +10,6 @@ from pathlib import Path
 from loadbay.checks.missing import missing
 from loadbay.checks.raised import check_failures
 from loadbay.config import ModelSpec
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS
-from loadbay.config.schema import TEXT_TASKS
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.file_id import file_id
 from loadbay.files.formats.file_faults import sound_format
@@ -22,20 +20,6 @@ from loadbay.models.backends.base import Backend
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.settings import read_settings
 
-# By task, the modules that it imports and the names under which they are installed.
-TASK_PACKAGES = {
-    "tensor": {"numpy": "numpy", "safetensors": "safetensors"},
-    "image-classification": {"numpy": "numpy", "PIL": "pillow"},
-    **dict.fromkeys(TEXT_TASKS, {"tokenizers": "tokenizers"}),  # noqa: RUF024 (nothing changes it)
-    **{
-        name: dict.fromkeys(["av", "soxr"], "loadbay[hf]")
-        for name, task in PIPELINE_TASKS.items()
-        if task.inputs == "audio"
-    },
-    "table-question-answering": {"pandas": "pandas"},
-    "video-classification": {"av": "loadbay[hf]"},
-    "any-to-any": {"torchvision": "torchvision"},
-}
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".onnx", ".gguf"}
 
 
@@ -65,7 +49,7 @@ def check_model(spec: ModelSpec, *, digest: bool = False) -> Iterator[Failure]:
                 yield from check(spec)
         except PermissionError as error:
             message = f"{Path(error.filename or name).name} may not be read."
-            hint = "Give the user that runs TorchServe read access to it and to its folders."
+            hint = "Give the user that runs the server read access to it and to its folders."
             yield Failure(Kind.PERMISSION_DENIED, message, hint=hint, model=spec.name, where=spec.where(key))
         except Exception as error:
             yield from (
@@ -146,14 +130,14 @@ def _refuse_damage(spec: ModelSpec, key: str, path: Path) -> None:
 
 def _packages(backend: Backend, spec: ModelSpec) -> Iterator[Failure]:
     of_backend = backend.requires if backend.will_load(spec) else {}
-    for module, package in {"torch": "torch", **TASK_PACKAGES.get(spec.task, {}), **of_backend}.items():
+    for module, package in {"torch": "torch", **spec.task_type.requires, **of_backend}.items():
         if not find_spec(module):
             name = module if package.startswith("loadbay[") else package
             user = spec.path if spec.path and module in of_backend else f"The task {spec.task}"
             yield Failure(
                 Kind.DEPENDENCY_MISSING,
                 f"{user} needs {name}, which is not installed.",
-                hint=f"Run `pip install {shlex.quote(package)}` in TorchServe's environment.",
+                hint=f"Run `pip install {shlex.quote(package)}` in the server's environment.",
                 model=spec.name,
                 where=spec.where("task"),
                 details={"module": module},
@@ -165,12 +149,12 @@ def _digest(spec: ModelSpec) -> Iterator[Failure]:
     if spec.file and spec.file.is_dir():
         message = f"`sha256` is the digest of one file, and {spec.path} is a folder."
         yield Failure(Kind.CONFIG_INVALID, message, model=spec.name, where=where)
-    elif spec.file and spec.file.is_file() and (found := file_id(spec.file).sha256) != spec.sha256:
-        yield Failure(
-            Kind.ARTIFACT_CORRUPT,
-            f"{spec.path} has the digest {found}, not the one that `sha256` gives.",
-            hint="Copy the file again or, if it was meant to change, update `sha256`.",
-            model=spec.name,
-            where=where,
-            details={"expected": spec.sha256, "found": found},
-        )
+    elif spec.file and spec.file.is_file():
+        found = file_id(spec.file).sha256
+        if found != spec.sha256:
+            message = f"{spec.path} has the digest {found}, not the one that `sha256` gives."
+            hint = "Copy the file again or, if it was meant to change, update `sha256`."
+            details = {"expected": spec.sha256, "found": found}
+            yield Failure(
+                Kind.ARTIFACT_CORRUPT, message, hint=hint, model=spec.name, where=where, details=details
+            )

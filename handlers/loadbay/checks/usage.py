@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from loadbay.checks.models import TASK_PACKAGES
 from loadbay.config import ModelSpec
 from loadbay.failures import LoadError
 from loadbay.files.stamps import until_changed
@@ -21,7 +20,7 @@ _DYNAMIC = {"import_module", "__import__", "spec_from_file_location", "run_path"
 
 def used_by(spec: ModelSpec) -> set[str]:
     backend = backend_for(spec)
-    used = {*TASK_PACKAGES.get(spec.task, ()), *(backend.requires if backend.will_load(spec) else ())}
+    used = {*spec.task_type.requires, *(backend.requires if backend.will_load(spec) else ())}
     if spec.class_:
         used |= imports_of(spec.folder, spec.class_.partition(":")[0]).needed
     if spec.file:

@@ -15,13 +15,16 @@ from loadbay.cli.default_versions import default_version
 from loadbay.cli.display import exit_on_error, out
 from loadbay.cli.names import plain_name
 from loadbay.cli.programs import ToolError
-from loadbay.config import CONFIG_NAME
+from loadbay.config import CONFIG_NAME, ModelSpec
+from loadbay.config.document import Document
 from loadbay.failures.wording import printable
-from loadbay.files.formats.identify import SERVABLE, Format, identify
+from loadbay.files.formats.identify import Format, identify
 from loadbay.files.huggingface.download import described_at
 from loadbay.files.huggingface.hub import is_hub_name
 from loadbay.models.backends.handler.folder import describe_archive, is_archive
-from loadbay.models.backends.registry import implied_task
+from loadbay.models.backends.registry import matching_backend
+from loadbay.models.specs import implied_task
+from loadbay.models.tasks.registry import TASKS
 
 _HEAD = """\
 minWorkers: 1
@@ -33,20 +36,6 @@ loadbay:
   on_failure: degrade  # Serve what loaded. With `exit`, a failed model fails the archive.
 
 models:
-"""
-_SERVABLE = """\
-    task: tensor  # Or image-classification, text-classification or text-embedding.
-    # warmup: {shape: [1, 16], dtype: float32}  # A tensor model's sample input. Without one it is unverified.
-    # labels: index_to_name.json  # For the classification tasks.
-    # tokenizer: tokenizer.json  # For the text tasks.
-    # required: false  # Readiness does not wait for this model.
-    # load: lazy  # Load it at its first request.
-"""
-_LANGUAGE_MODEL = """\
-    task: text-generation
-    # To split it, add `parallelType: tp` and `torchrun: {nproc-per-node: 2, rdzv-backend: loadbay}` above.
-    # dtype: bfloat16  # By default, float32 on CPUs and as saved on GPUs.
-    # max_length: 2048  # The most tokens in a prompt and its answer. By default, the model's context.
 """
 _NEEDS_A_CLASS = """\
     # This file is {what}, not TorchScript. Name a loadbay.Model subclass whose `load` reads it:
@@ -69,7 +58,7 @@ class _Entry:
     needs_task: bool = False
     warning: str = ""
     version: str = ""
-    """Of an archive."""
+    """An archive's own version."""
 
 
 def init(
@@ -122,19 +111,34 @@ def _entry(path: Path, found: Format) -> _Entry:
         keys = _TIMEOUT.format(archive.timeout) if archive.timeout else ""
         return _Entry(path, archive.name, keys, version=archive.version)
     name = path.name if found is Format.FOLDER else path.stem
-    if found in SERVABLE:
-        return _Entry(path, name, _SERVABLE, needs_task=True)
-    if task := implied_task(None, Path(), str(path)):
-        return _Entry(path, name, _LANGUAGE_MODEL if task == "text-generation" else f"    task: {task}\n")
+    if task := implied_task("", Path(), str(path)):
+        return _Entry(path, name, _task_lines(task))
     if (described_at(Path(), str(path)) / "config.json").exists():
         warning = "is a Hugging Face model whose task is not known, so it needs a `task` or a `class`."
         return _Entry(path, name, _NEEDS_A_TASK, needs_task=True, warning=warning)
+    if task := _first_matching_task(path):
+        return _Entry(path, name, _task_lines(task), needs_task=True)
     warning = f"is {found.value}, so it needs a `class`."
     return _Entry(path, name, _NEEDS_A_CLASS.format(what=found.value), needs_task=True, warning=warning)
 
 
+def _first_matching_task(path: Path) -> str | None:
+    """The first task with a backend that recognises the file."""
+    for name, task in TASKS.items():
+        spec = ModelSpec.model_construct(path=str(path), task=name).placed(
+            "", Document(Path(CONFIG_NAME)), task
+        )
+        if not task.runs_users_code and matching_backend(spec):
+            return name
+    return None
+
+
+def _task_lines(task: str) -> str:
+    return TASKS[task].init_lines or f"    task: {task}\n"
+
+
 def _named_by_version(entries: list[_Entry]) -> list[_Entry]:
-    """Of one archive's versions, the default keeps the plain name."""
+    """Adds the version to the names of an archive's versions, except for the default one."""
     archives: dict[str, dict[Path, str]] = defaultdict(dict)
     for entry in entries:
         if entry.version:

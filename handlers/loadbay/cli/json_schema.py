@@ -5,12 +5,16 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from loadbay.config.schema import MODEL_NAME, ModelSpec, Settings
+from loadbay.config.schema import MODEL_NAME, Settings
 from loadbay.frontends.torchserve.keys import FRONTEND_KEYS, TORCHRUN_KEYS, Key
+from loadbay.models.specs import entry_schema
+from loadbay.models.tasks.registry import TASKS
 
 
 def json_schema() -> dict[str, Any]:
-    _, shared = models_json_schema([(Settings, "validation"), (ModelSpec, "validation")])
+    entry = entry_schema({key: field for task in TASKS.values() for key, field in task.new_keys.items()})
+    _, shared = models_json_schema([(Settings, "validation"), (entry, "validation")])
+    shared["$defs"]["ModelSpec"].pop("required", None)  # One task's required key is not another's.
     keys = shared["$defs"]["ModelSpec"]["properties"]
     for name in ("uses", "mean", "std"):  # one value may stand for a list of one
         keys[name] = {"anyOf": [keys[name], keys[name]["items"]]}

@@ -1,6 +1,6 @@
-"""Config files as typed values, with line numbers."""
+"""Config files as typed values, with line numbers. Reading one needs no backend, task or network."""
 
-from loadbay.config.reader import CONFIG_NAME, Config, read_config
+from loadbay.config.reader import CONFIG_NAME, Config
 from loadbay.config.schema import ModelSpec, Settings, TensorSample
 
-__all__ = ["CONFIG_NAME", "Config", "ModelSpec", "Settings", "TensorSample", "read_config"]
+__all__ = ["CONFIG_NAME", "Config", "ModelSpec", "Settings", "TensorSample"]

@@ -40,6 +40,8 @@ _OTHER_NAMES = {"truncate": "truncation", "generation_parameters": "generate_kwa
 _TRUNCATIONS = {"do_not_truncate": False, "drop_rows_to_fit": True, "only_first": True}
 
 _CUTS = {"truncation": bool}
+_MAX_LENGTH = ("max_length",)
+_SOUND_PACKAGES = dict.fromkeys(["av", "soxr"], "loadbay[hf]")
 _GENERATES = {"generate_kwargs": dict[str, Any]}
 _CHAT = {"max_new_tokens": Count, "return_full_text": bool, "stop_sequence": Word, **_GENERATES}
 SCORES = {"top_k": Count, "function_to_apply": Literal["softmax", "sigmoid", "none"]}
@@ -49,9 +51,12 @@ _ZERO_SHOT = {"candidate_labels": Words, "hypothesis_template": Template}
 @dataclass(frozen=True)
 class PipelineTask:
     inputs: str
-    """A form of tasks/pipeline_inputs.py."""
+    """The name of its reader in models/tasks/pipeline_inputs.py."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """The type of each."""
+    keys: tuple[str, ...] = ()
+    requires: Mapping[str, str] = field(default_factory=dict)
+    """These two are as in `TaskType`."""
 
 
 PIPELINE_TASKS = {
@@ -63,13 +68,19 @@ PIPELINE_TASKS = {
             "stride": Annotated[int, Field(ge=0, le=256)],
             **_CUTS,
         },
+        _MAX_LENGTH,
     ),
-    "zero-shot-classification": PipelineTask("text", {**_ZERO_SHOT, "multi_label": bool, **_CUTS}),
-    "fill-mask": PipelineTask("text", {"top_k": Count, "targets": Words, **_CUTS}),
-    "feature-extraction": PipelineTask("text", _CUTS),
-    "text-to-audio": PipelineTask("text", _GENERATES | _CUTS),
+    "zero-shot-classification": PipelineTask(
+        "text", {**_ZERO_SHOT, "multi_label": bool, **_CUTS}, _MAX_LENGTH
+    ),
+    "fill-mask": PipelineTask("text", {"top_k": Count, "targets": Words, **_CUTS}, _MAX_LENGTH),
+    "feature-extraction": PipelineTask("text", _CUTS, _MAX_LENGTH),
+    "text-to-audio": PipelineTask("text", _GENERATES | _CUTS, _MAX_LENGTH),
     "table-question-answering": PipelineTask(
-        "table", {"sequential": bool, "padding": Literal["do_not_pad", "longest", "max_length"], **_CUTS}
+        "table",
+        {"sequential": bool, "padding": Literal["do_not_pad", "longest", "max_length"], **_CUTS},
+        _MAX_LENGTH,
+        {"pandas": "pandas"},
     ),
     "decision": PipelineTask("questions"),
     "object-detection": PipelineTask("image", {"threshold": Fraction}),
@@ -105,7 +116,7 @@ PIPELINE_TASKS = {
         },
     ),
     "image-text-to-text": PipelineTask("chat", _CHAT),
-    "any-to-any": PipelineTask("chat", _CHAT),
+    "any-to-any": PipelineTask("chat", _CHAT, requires={"torchvision": "torchvision"}),
     "automatic-speech-recognition": PipelineTask(
         "audio",
         {
@@ -115,17 +126,13 @@ PIPELINE_TASKS = {
             "stride_length_s": Seconds,
             **_GENERATES,
         },
+        ("folder_settings",),
+        _SOUND_PACKAGES,
     ),
-    "audio-classification": PipelineTask("audio", SCORES | _CUTS),
-    "zero-shot-audio-classification": PipelineTask("audio", _ZERO_SHOT | _CUTS),
-    "video-classification": PipelineTask("video", SCORES),
+    "audio-classification": PipelineTask("audio", SCORES | _CUTS, requires=_SOUND_PACKAGES),
+    "zero-shot-audio-classification": PipelineTask("audio", _ZERO_SHOT | _CUTS, requires=_SOUND_PACKAGES),
+    "video-classification": PipelineTask("video", SCORES, requires={"av": "loadbay[hf]"}),
 }
-
-TASKS_THAT_CUT_TEXT = tuple(
-    name
-    for name, task in PIPELINE_TASKS.items()
-    if "truncation" in task.parameters and task.inputs != "audio"
-)
 
 
 def valid_parameters(task: str, given: Mapping[Any, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads `model-config.yaml`. A faulty entry costs that model only."""
+"""Reads `model-config.yaml` as far as its entries. `checks/config_entries.py` makes specs of those."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,14 +9,17 @@ from loadbay.config.allocator import check_allocator
 from loadbay.config.deployment import Deployment
 from loadbay.config.document import Document
 from loadbay.config.example import is_example, read_example
-from loadbay.config.implied import with_implied_task
 from loadbay.config.parsing import read_document
-from loadbay.config.rules import contradictions, cycles
 from loadbay.config.schema import ModelSpec, Settings
 from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean, printable
 
 CONFIG_NAME = "model-config.yaml"
+
+Discover = Callable[[Path], Mapping[str, str]]
+"""For a config without `models`: the names and paths of the model files in a folder."""
+Entries = dict[str, tuple[Any, Document]]
+"""By name, each entry as it was written, with the file that has it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Config:
     """Every entry in the file's order; `None` for one that could not be read."""
     failures: tuple[Failure, ...] = ()
     """What is wrong under `loadbay` and `models`, or with the file as a whole."""
+    entries: Entries = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -51,41 +55,27 @@ class Config:
         return self.document.deployment
 
 
-def read_config(
-    folder: Path,
-    name: str | None,
-    discover: Callable[[Path], Mapping[str, str]],
-    deployment_of: Callable[[Document], Deployment] = lambda _: Deployment(),
+def parse_config(
+    folder: Path, name: str | None, discover: Discover, deployment_of: Callable[[Document], Deployment]
 ) -> Config:
-    """Read the file `name`, if there is one. Without `models`, `discover` gives names and their paths."""
+    """Read the file `name`, if there is one, into its settings and its entries."""
     document, failures = Document(folder / (name or CONFIG_NAME)), None
     try:
         document = read_document(document.path) if name else document
     except LoadError as error:
         failures = error.failures
     document = replace(document, own_deployment=deployment_of(document))
-    return Config(document, failures=failures) if failures else config_of(document, discover)
+    return Config(document, failures=failures) if failures else read_sections(document, discover)
 
 
-def config_of(
-    document: Document, discover: Callable[[Path], Mapping[str, str]], repository: Document | None = None
-) -> Config:
-    """`repository` is a config that has `models`. They join the document's own."""
+def read_sections(document: Document, discover: Discover, repository: Document | None = None) -> Config:
     config = _from_document(document, discover, repository)
     for one in filter(None, [document, repository]):
-        config = replace(config, failures=tuple(_with_pasted(failure, one) for failure in config.failures))
+        config = replace(config, failures=tuple(with_pasted(failure, one) for failure in config.failures))
     return config
 
 
-def read_entry(spec: ModelSpec, changes: Mapping[str, str], document: Document) -> ModelSpec:
-    """The same entry with other files, and the task that those imply now. Raises `LoadError`."""
-    again = _spec_of(spec.name, spec.entry | changes, document, spec.wanted_device).made_from(spec.source)
-    if failures := list(contradictions(again, spec.needs)):
-        raise LoadError(*failures)
-    return again
-
-
-def _with_pasted(failure: Failure, document: Document) -> Failure:
+def with_pasted(failure: Failure, document: Document) -> Failure:
     """A pasted character explains a failure of its own line, or of the key that its line belongs to."""
     for one in document.pasted:
         if failure.where in [f"{document.name}:{line}" for line in (one.line, one.line - 1)]:
@@ -95,9 +85,7 @@ def _with_pasted(failure: Failure, document: Document) -> Failure:
     return failure
 
 
-def _from_document(
-    document: Document, discover: Callable[[Path], Mapping[str, str]], repository: Document | None
-) -> Config:
+def _from_document(document: Document, discover: Discover, repository: Document | None) -> Config:
     data = {} if document.data is None else document.data
     if not isinstance(data, dict):
         return Config(document, failures=(_invalid("The config should be a mapping of keys.", document),))
@@ -121,17 +109,14 @@ def _from_document(
     if not isinstance(entries, dict) or not (entries or settings.repository or document.host):
         return Config(document, settings, failures=(*failures, _no_models(data, document)))
 
-    models = _read_models(entries, settings, document, failures)
+    models = _named(entries, document)
     if repository:
-        models |= _read_repository(repository, models, settings, failures)
-    config = Config(document, settings, models)
-    failures += (failure for spec in config.specs.values() for failure in contradictions(spec, models))
-    failures += cycles(config.specs)
+        models |= _read_repository(repository, models, failures)
     if settings.default is not None and settings.default not in models:
         message = f"`default` names `{settings.default}`, which is not a model here."
         failure = _invalid(message + did_you_mean(settings.default, models), document, "loadbay", "default")
         failures.append(replace(failure, severity="warning") if settings.repository else failure)
-    return replace(config, failures=tuple(failures))
+    return Config(document, settings, failures=tuple(failures), entries=models)
 
 
 def _read_settings(data: Any, document: Document, failures: list[Failure]) -> Settings:
@@ -150,40 +135,18 @@ def _read_settings(data: Any, document: Document, failures: list[Failure]) -> Se
     return settings
 
 
-def _read_repository(
-    document: Document, taken: Collection[str], settings: Settings, failures: list[Failure]
-) -> dict[str, ModelSpec | None]:
-    entries = {printable(str(key)): entry for key, entry in document.data["models"].items()}
+def _read_repository(document: Document, taken: Collection[str], failures: list[Failure]) -> Entries:
+    entries = _named(document.data["models"], document)
     for name in sorted(entries.keys() & set(taken)):
         message = f"The archive has a model `{name}` too, so the repository's is left out. Rename one."
         failures.append(replace(_invalid(message, document, "models", name), severity="warning"))
         del entries[name]
     failures += (one for one in _duplicates(document, ours=True) if one.model in entries)
-    return _read_models(entries, settings, document, failures)
+    return entries
 
 
-def _read_models(
-    entries: Mapping[Any, Any], settings: Settings, document: Document, failures: list[Failure]
-) -> dict[str, ModelSpec | None]:
-    models: dict[str, ModelSpec | None] = {}
-    for name, entry in {printable(str(key)): entry for key, entry in entries.items()}.items():
-        try:
-            models[name] = _spec_of(name, entry, document, settings.device)
-        except LoadError as error:
-            models[name] = None
-            failures += (replace(failure, model=name) for failure in error.failures)
-    return models
-
-
-def _spec_of(name: str, entry: Any, document: Document, default_device: str) -> ModelSpec:
-    spec = validate(ModelSpec, with_implied_task(entry, document), document, "models", name)
-    if unclear := document.unclear_options.get(name):
-        message = f"YAML 1.1 and 1.2 read the option `{unclear.text[:40]}` differently."
-        hint = "Write `true`, `false` or a number with no leading zero. Put text in quotes."
-        raise LoadError(
-            Failure(Kind.CONFIG_INVALID, message, hint=hint, where=f"{document.name}:{unclear.line}")
-        )
-    return spec.placed(name, document, default_device, entry)
+def _named(entries: Mapping[Any, Any], document: Document) -> Entries:
+    return {printable(str(key)): (entry, document) for key, entry in entries.items()}
 
 
 def _duplicates(document: Document, *, ours: bool) -> Iterator[Failure]:
@@ -200,7 +163,7 @@ def _duplicates(document: Document, *, ours: bool) -> Iterator[Failure]:
 
 
 def _misplaced_models(data: Mapping[Any, Any], document: Document) -> Iterator[Failure]:
-    """For a config without `models`, whose files would be served with none of the keys meant for them."""
+    """Finds entries that are outside `models`. Their files would otherwise be served without their keys."""
     for key, value in data.items():
         if key in ("path", "class", "task") or (key != "loadbay" and _holds_entries(value)):
             message = (

@@ -4,18 +4,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
-from loadbay.config.schema import MODEL_NAME, TASK_KEYS, TEXT_TASKS, ModelSpec
+from loadbay.config.schema import MODEL_NAME, ModelSpec
 from loadbay.failures import Failure, Kind, did_you_mean, listed
-from loadbay.models.backends.registry import backend_for
 
 
-def contradictions(spec: ModelSpec, names: Collection[str]) -> Iterator[Failure]:
-    """The problems of one well-typed entry, given the names of all entries."""
-    for key, message in _problems(spec, names):
-        yield Failure(Kind.CONFIG_INVALID, message, model=spec.name, where=spec.where(key))
-
-
-def _problems(spec: ModelSpec, names: Collection[str]) -> Iterator[tuple[str, str]]:
+def entry_problems(spec: ModelSpec, names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each faulty key of one entry, with a message. `names` are those of all entries."""
     if not re.fullmatch(MODEL_NAME, spec.name):
         yield "", "A model's name starts with a letter or digit, then has letters, digits, `_`, `.` or `-`."
     if spec.name == "v1":
@@ -26,8 +20,8 @@ def _problems(spec: ModelSpec, names: Collection[str]) -> Iterator[tuple[str, st
     yield from _of_model(spec) if spec.split is None else _of_split(spec, spec.split)
 
 
-def _of_split(spec: ModelSpec, weights: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-    if not any(weights.values()):
+def _of_split(spec: ModelSpec, shares: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+    if not any(shares.values()):
         yield "split", "A split needs a model with a weight above 0, as in `{scorer-v1: 90, scorer-v2: 10}`."
     for key in sorted(key.rstrip("_") for key in spec.model_fields_set - {"split", "required"}):
         yield key, f"`{key}` has no effect on a split. Put it in the entries of its members."
@@ -39,16 +33,6 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     for key in ("sha256", "backend", "optimize", "dtype"):
         if getattr(spec, key) and not (spec.path or (spec.handler and key != "sha256")):
             yield key, f"`{key}` describes the file at `path`, but this model has no `path`."
-    if spec.needs_download:
-        return  # The rest may depend on what its files are.
-    backend = backend_for(spec)
-    if spec.task in backend.tasks:
-        yield from backend.config_problems(spec)
-    else:
-        yield "backend", f"The backend {backend.name} cannot run the task {spec.task}."
-    if spec.wants_process and (obstacle := backend.isolation_obstacle(spec)):
-        key = "isolate" if spec.isolate else "replicas"
-        yield key, f"This model cannot run in a process of its own: {obstacle}. Remove `{key}`."
     if spec.isolate is False and (spec.replicas or 1) > 1:
         yield "replicas", "Each replica is a process of its own. Remove `replicas` or `isolate: false`."
     if spec.isolate is False and spec.install_requirements:
@@ -56,27 +40,8 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
             "install_requirements",
             "Packages of its own need a process of its own. Remove `isolate: false`.",
         )
-    if spec.training and not (spec.class_ or backend.keeps_training_mode):
-        yield "training", f"`training` cannot reach a model of the backend {backend.name}. Remove it."
-    if spec.training and (spec.optimize or spec.dtype) and not backend.applies_dtype:
-        yield "training", "Tuning would turn training mode off. Remove `training`, or `optimize` and `dtype`."
     if spec.uses and not spec.class_:
         yield "uses", "`uses` needs a `class` that calls those models."
-    for key, tasks in TASK_KEYS.items():
-        if key in spec.model_fields_set and spec.task not in tasks:
-            yield key, f"`{key}` belongs to the task {' or '.join(tasks)}, but this model's is {spec.task}."
-    if spec.trust_remote_code and not backend.runs_remote_code:
-        yield "trust_remote_code", f"The backend {backend.name} never runs code from a model's folder."
-    if spec.task in TEXT_TASKS and not spec.tokenizer and not backend.checks_tokenizer:
-        yield "task", f"The task {spec.task} needs a `tokenizer`: a tokenizer.json, or its folder."
-    if spec.task != "tensor" and not isinstance(spec.warmup, str | None):
-        yield "warmup", f"The task {spec.task} makes its own sample. Remove `warmup`, or name a sample file."
-    if spec.task == "text-ranking" and spec.activation == "softmax":
-        yield "activation", "A ranker gives each text one score, so its `activation` is sigmoid or none."
-    if spec.resize and spec.resize < spec.size:
-        yield "resize", f"`resize` ({spec.resize}) is smaller than the `size` ({spec.size}) cropped from it."
-    if len(spec.mean) not in (1, 3) or len(spec.std) != len(spec.mean):
-        yield "mean", "`mean` and `std` need one value each for a grey model, or three each for RGB."
 
 
 def cycles(specs: Mapping[str, ModelSpec]) -> Iterator[Failure]:

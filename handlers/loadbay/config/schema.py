@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -13,19 +13,16 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
-    GetPydanticSchema,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
     Tag,
 )
-from pydantic_core import PydanticKnownError
 
 from loadbay.config.deployment import Deployment
 from loadbay.config.document import Document
-from loadbay.config.pipeline_tasks import PIPELINE_TASKS, TASKS_THAT_CUT_TEXT
+from loadbay.config.task_type import TaskType
 from loadbay.config.urls import is_url, url_under
-from loadbay.models.backends.registry import names as backend_names
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 MOST_REPLICAS = 256
@@ -88,19 +85,6 @@ def _specifier(text: str) -> str:
         raise ValueError(f"`{text[:80]}` is not a version specifier. Write {examples}.") from None
 
 
-def _registered_backend(value: Any) -> Any:
-    """Like a `Literal`, but of the names that are registered by now."""
-    if value not in backend_names():
-        *others, last = map(repr, backend_names())
-        raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
-    return value
-
-
-BackendName = Annotated[
-    str,
-    BeforeValidator(_registered_backend),
-    GetPydanticSchema(get_pydantic_json_schema=lambda *_: {"enum": backend_names(), "type": "string"}),
-]
 AnyCase = BeforeValidator(_lower_case)
 OneOrMore = BeforeValidator(_as_list)
 FileName = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]+$")]
@@ -109,33 +93,12 @@ Specifier = Annotated[str, BeforeValidator(lambda value: value or ""), AfterVali
 Device = Annotated[str, Field(pattern=r"^(auto|none|cpu|cuda(:\d{1,3})?|neuron:\d{1,3})$"), AnyCase]
 TEXT_TASKS = ("text-classification", "text-embedding", "text-ranking")
 IMAGE_KEYS = ("size", "resize", "interpolation", "mean", "std")
-_TASKS = ("tensor", "image-classification", *TEXT_TASKS, "text-generation", "handler")
-if TYPE_CHECKING:
-    TaskName = str
-else:
-    TaskName = Literal[(*_TASKS, *PIPELINE_TASKS)]
 DType = Literal[
     "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
 ]
 
-# The tasks that read each task key. On any other task the key would do nothing, so it is refused.
-TASK_KEYS: dict[str, tuple[TaskName, ...]] = {
-    "labels": ("image-classification", "text-classification"),
-    "top_k": ("image-classification", "text-classification"),
-    "tokenizer": (*TEXT_TASKS, "text-generation"),
-    "max_length": (*TEXT_TASKS, "text-generation", *TASKS_THAT_CUT_TEXT),
-    "activation": ("image-classification", "text-classification", "text-ranking"),
-    "folder_settings": ("image-classification", *TEXT_TASKS, "automatic-speech-recognition"),
-    **dict.fromkeys(IMAGE_KEYS, ("image-classification",)),
-    **dict.fromkeys(
-        ["max_new_tokens", "generation_config", "cache_tokens", "echo", "checkpoint", "ds_config"],
-        ("text-generation",),
-    ),
-    **dict.fromkeys(["pooling", "normalize"], ("text-embedding",)),
-    **dict.fromkeys(["handler", "model_file", "install_requirements"], ("handler",)),
-}
 FILE_KEYS = ("path", "labels", "tokenizer", "warmup", "checkpoint", "ds_config")
-"""Those whose value, where it is text, names a file or a folder."""
+"""The keys whose value, if it is text, names a file or a folder."""
 
 
 class Section(BaseModel):
@@ -158,7 +121,7 @@ class TensorSample(Section):
 
 
 def _warmup_form(value: Any) -> str:
-    """pydantic asks it of what was written, and also of what it has made of that."""
+    """pydantic passes the raw value when it validates, and the parsed one when it dumps."""
     if isinstance(value, TensorSample):
         return "<one>"
     if isinstance(value, dict):
@@ -208,14 +171,16 @@ ClassName = Annotated[
 
 
 class ModelSpec(Section):
-    """One entry of `models`."""
+    """One entry of `models`, as `models/specs.py` makes it."""
+
+    model_config = ConfigDict(extra="allow")  # for a task's `new_keys`
 
     path: FileName | None = None
     class_: ClassName | None = Field(None, alias="class")
     handler: FileName | None = None
     model_file: FileName | None = None
-    backend: Annotated[BackendName | None, AnyCase] = None
-    task: Annotated[TaskName, AnyCase] = "tensor"
+    backend: str | None = None
+    task: str = "tensor"
     uses: Annotated[list[str], OneOrMore] = []
     split: dict[str, Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_weight)]] | None = None
     load: Annotated[Literal["eager", "lazy"], AnyCase] = "eager"
@@ -236,6 +201,7 @@ class ModelSpec(Section):
     install_requirements: bool | None = None
     options: dict[Any, Any] = {}
 
+    # The built-in tasks' keys, which backends read too. Each task declares which of them it takes.
     labels: FileName | list[str] | None = None
     top_k: PositiveInt = 5
     activation: Annotated[Literal["softmax", "sigmoid", "none"] | None, AnyCase] = None
@@ -258,24 +224,35 @@ class ModelSpec(Section):
 
     _name: str = PrivateAttr()
     _document: Document = PrivateAttr()
+    _task_type: TaskType = PrivateAttr()
     _default_device: str = PrivateAttr("auto")
     _entry: Any = PrivateAttr(None)
     _source: "ModelSpec | None" = PrivateAttr(None)
 
     def placed(
-        self, name: str, document: Document, default_device: str = "auto", entry: Any = None
+        self, name: str, document: Document, task: TaskType, default_device: str = "auto", entry: Any = None
     ) -> "ModelSpec":
-        """Tie this entry to its name, the file that it was read from, and the worker's `device`."""
+        """Tie this entry to its name, the file that it was read from, its task, and the worker's `device`."""
         self._name, self._document, self._default_device, self._entry = name, document, default_device, entry
+        self._task_type = task
         return self
 
     def follow_lines(self, same: "ModelSpec") -> None:
-        """An edit of other entries has moved this one."""
+        """Take the line numbers of the same entry in an edited file."""
         self._document = same.document
 
     def made_from(self, source: "ModelSpec") -> "ModelSpec":
         self._source = source
         return self
+
+    @property
+    def task_type(self) -> TaskType:
+        return self._task_type
+
+    @property
+    def task_keys(self) -> dict[str, Any]:
+        """The values of its task's `new_keys`, with their defaults."""
+        return self.model_extra or {}
 
     @property
     def entry(self) -> Any:
@@ -284,7 +261,7 @@ class ModelSpec(Section):
 
     @property
     def source(self) -> "ModelSpec":
-        """The config's own entry, where this one names downloaded copies of its files."""
+        """The entry as the config has it, before its URLs were replaced with downloaded copies."""
         return self._source or self
 
     @property
@@ -330,14 +307,14 @@ class ModelSpec(Section):
 
     @property
     def runs_users_code(self) -> bool:
-        return bool(self.class_) or self.task == "handler"
+        return bool(self.class_) or self.task_type.runs_users_code
 
     @property
     def wants_process(self) -> bool:
         """Whether its entry alone puts it in a process of its own."""
         if self.isolate is not None:
             return self.isolate
-        return self.task == "handler" or (self.replicas or 1) > 1
+        return self.task_type.runs_users_code or (self.replicas or 1) > 1
 
     @property
     def handler_files(self) -> dict[str, Path]:

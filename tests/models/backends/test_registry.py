@@ -1,7 +1,9 @@
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import loadbay
+from loadbay.cli import app
 from loadbay.cli.json_schema import json_schema
 from loadbay.failures import Failure, Kind
 from loadbay.models.backends import registry
@@ -57,6 +59,14 @@ def test_schema_lists_a_registered_backend(archive, toys):
     assert "toy" in json_schema()["$defs"]["ModelSpec"]["properties"]["backend"]["anyOf"][0]["enum"]
     [failure] = config_of(archive, "path: net.toy, backend: toys").failures
     assert failure.message.endswith(" or 'toy', not 'toys'. Did you mean `toy`?")
+
+
+def test_init_asks_a_registered_backend_what_it_matches(archive, toys, monkeypatch):
+    toys("net.toy", 2)
+    monkeypatch.chdir(archive.folder)
+    assert "needs a `class`" not in CliRunner().invoke(app, ["init", "net.toy", "--force"]).output
+    assert "task: tensor" in (archive.folder / "model-config.yaml").read_text()
+    assert problems(archive) == []
 
 
 def test_backend_with_one_task_implies_it_and_refuses_others(archive, toys, monkeypatch):

@@ -51,7 +51,7 @@ def test_texts_come_from_tritons_client(client, as_bytes):
 
 def test_texts_come_in_base64_over_grpc(client):
     words = {"name": "words", "shape": [2, 1], "datatype": "BYTES", "data": ["Y2Fmw6k=", ""]}
-    [request] = Tensors(Request(), {"inputs": [words]}, None).requests(ModelSpec().placed("lone", None))
+    [request] = Tensors(Request(), {"inputs": [words]}, None).requests(ModelSpec().placed("lone", None, None))
     assert client.post("lone", request.body).json()["outputs"][0]["data"] == ["café", ""]
 
 

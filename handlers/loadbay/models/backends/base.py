@@ -75,7 +75,7 @@ class ModuleHost(ABC):
 
     @abstractmethod
     def load(self, process: ModuleProcess, device: torch.device, threads: int) -> Any:
-        """What stands for the module in the worker."""
+        """Returns the proxy through which the worker calls the module."""
 
 
 class Backend(ABC):
@@ -92,7 +92,10 @@ class Backend(ABC):
         "text-embedding",
         "text-ranking",
     )
-    """The tasks that can call its modules. If there is only one, naming the backend implies it."""
+    """The tasks that can call its modules. If there is only one, naming the backend implies it.
+
+    A task may also name the backend in its own `backends`.
+    """
     requires: ClassVar[Mapping[str, str]] = {}
     """The modules that it imports, each with what to `pip install` for it."""
     tunable: ClassVar[bool] = False
@@ -118,6 +121,9 @@ class Backend(ABC):
         self.name = name
 
     # Which models are its own. `matches` and `claims` may raise `OSError`, which counts as no.
+
+    def serves(self, spec: ModelSpec) -> bool:
+        return spec.task in self.tasks or self.name in spec.task_type.backends
 
     def matches(self, spec: ModelSpec) -> bool:
         """Whether `spec.file` is in its format, so that the config need not name the backend."""
@@ -162,7 +168,7 @@ class Backend(ABC):
         return None
 
     def default_replicas(self, spec: ModelSpec) -> int:
-        """For an isolated model whose entry has no `replicas`."""
+        """How many processes an isolated model gets if its entry has no `replicas`."""
         return 1
 
     def required_gpu(self, spec: ModelSpec) -> int | None:
@@ -193,7 +199,7 @@ class Backend(ABC):
         return set()
 
     def loads_quickly(self, spec: ModelSpec) -> bool:
-        """Whether the load is known to hold the GIL only briefly, which is never known of a user's code."""
+        """Whether the load is known to hold the GIL only briefly. A user's code may hold it for long."""
         if spec.runs_users_code:
             return False
         try:
@@ -211,7 +217,7 @@ class Backend(ABC):
     def module_host(
         self, spec: ModelSpec, launch: Launch, deadline: float
     ) -> AbstractContextManager[ModuleHost | None]:
-        """For an isolated model whose module alone should run in its process, while its task stays behind."""
+        """Gives a host if only an isolated model's module runs in its process, and its task in the worker."""
         return nullcontext()
 
     def processing(self, spec: ModelSpec) -> Processing:

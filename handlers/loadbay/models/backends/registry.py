@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 from loadbay.failures import Failure, LoadError
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from loadbay.config import ModelSpec
     from loadbay.models.backends.base import Backend
 
@@ -44,7 +42,7 @@ def named(name: str) -> Backend:
 
 def backend_for(spec: ModelSpec) -> Backend:
     """The model's backend. Never raises: a model with a missing file or no `path` has one too."""
-    claimants = (backend for backend in _serving(spec.task) if _says_yes(backend.claims, spec))
+    claimants = (backend for backend in _serving(spec) if _says_yes(backend.claims, spec))
     return next(claimants, None) or backend_for_file(spec)
 
 
@@ -52,22 +50,12 @@ def backend_for_file(spec: ModelSpec) -> Backend:
     """The backend that the config names, or else the one that recognises the file."""
     if spec.backend:
         return named(spec.backend)
-    candidates = _serving(spec.task)
-    return next((backend for backend in candidates if _says_yes(backend.matches, spec)), candidates[0])
+    return matching_backend(spec) or _serving(spec)[0]
 
 
-def implied_task(name: str | None, folder: Path, given: str | None) -> str | None:
-    """The task of an entry that names none, from its `backend` and its `path`, which may be a hub name."""
-    # It imports the config, which imports this module.
-    from loadbay.files.huggingface.download import described_at
-
-    if name and name not in _BACKENDS:
-        return None
-    if name and len(tasks := named(name).tasks) == 1:
-        return tasks[0]
-    path = described_at(folder, given) if given else None
-    asked = map(named, [name] if name else _BACKENDS)
-    return next((task for backend in asked if path and (task := backend.implied_task(path))), None)
+def matching_backend(spec: ModelSpec) -> Backend | None:
+    """The first backend that serves the model's task and recognises its file."""
+    return next((backend for backend in _serving(spec) if _says_yes(backend.matches, spec)), None)
 
 
 def explained(failure: Failure) -> Failure:
@@ -85,17 +73,18 @@ def is_retried_once(failure: Failure) -> bool:
 def host_fault(failure: Failure) -> tuple[str, Failure] | None:
     """For a crash that is the host's fault: the backend to pause, and the failure to report meanwhile."""
     backend = _runtime_of(failure)
-    return (backend.name, reported) if backend and (reported := backend.host_fault(failure)) else None
+    reported = backend.host_fault(failure) if backend else None
+    return (backend.name, reported) if backend and reported else None
 
 
 def _runtime_of(failure: Failure) -> Backend | None:
-    """This need not be the model's backend, since a class may use a runtime by itself."""
+    """The backend whose runtime failed. A class may use another runtime than its model's backend."""
     name = str(failure.details.get("runtime"))
     return named(name) if name in _BACKENDS else None
 
 
-def _serving(task: str) -> list[Backend]:
-    return [backend for backend in map(named, _BACKENDS) if task in backend.tasks]
+def _serving(spec: ModelSpec) -> list[Backend]:
+    return [backend for backend in map(named, _BACKENDS) if backend.serves(spec)]
 
 
 def _says_yes(question: Callable[[ModelSpec], bool], spec: ModelSpec) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 import orjson
 
 from loadbay.answer import Answer
-from loadbay.model import BadRequest, Model, Request
+from loadbay.model import BadRequest, Request
 from loadbay.models.backends.handler.rows import Row
 from loadbay.models.tasks.task import Task
-from loadbay.models.tasks.warmup import run_sample, sample_file
 
 
 class HandlerTask(Task):
@@ -33,14 +32,6 @@ class HandlerTask(Task):
             answer if isinstance(given, Row) else _content(answer)
             for given, answer in zip(inputs, answers, strict=True)
         ]
-
-    def postprocess(self, output: Any) -> Any:
-        return output
-
-    def warm_up(self, model: Model) -> bool:
-        if sample := sample_file(self.spec):
-            run_sample(self.spec, lambda: model.predict([sample]))
-        return sample is not None
 
 
 def _content(answer: Answer) -> Any:

@@ -107,8 +107,7 @@ class Pipeline(Task):
 
     def warm_up(self, model: Model) -> bool:
         if self._sample_file:
-            run_sample(self.spec, lambda: model.predict([self._sample_file]))
-            return True
+            return super().warm_up(model)
         if not keeps(model, "load") and not hasattr(model.module, "task"):
             return False  # The class has loaded something other than a pipeline.
         sample = self._sample(model.module)

@@ -61,13 +61,17 @@ class Task(ABC):
     def inference(self, module: Any, inputs: list[Any]) -> list[Any]:
         """One output for each input, from as few calls of `module` as is valid."""
 
-    @abstractmethod
     def postprocess(self, output: Any) -> Any:
         """One output as the result that a pipeline's `predict` sees."""
+        return output
 
-    @abstractmethod
     def warm_up(self, model: Model) -> bool:
-        """Run the model on a sample. False when no sample is known."""
+        """Run the model on a sample: by default, the file that `warmup` names. False if there is none."""
+        from loadbay.models.tasks.warmup import run_sample, sample_file  # It imports torch.
+
+        if sample := sample_file(self.spec):
+            run_sample(self.spec, lambda: model.predict([sample]))
+        return sample is not None
 
     def answer(self, result: Any, request: Request) -> Answer:
         """One result as the client gets it."""

@@ -86,9 +86,6 @@ class TextGeneration(Task):
                 raise generation.error
         return list(map(self.plain_text, generations))
 
-    def postprocess(self, output: Any) -> Any:
-        return output
-
     def answer(self, result: Any, request: Request) -> Answer:
         if isinstance(result, str) and self.answers_in_json(request):
             return encode([{"generated_text": result}])
