@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.checks.config_entries import read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.models.backends.registry import named
 
 

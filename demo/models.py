@@ -8,7 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.checks.config_entries import read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.files.huggingface.hub import hub_name
 from loadbay.models.backends.transformers.folder import download
 

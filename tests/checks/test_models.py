@@ -161,7 +161,7 @@ def test_checks_and_plan_import_no_torch(archive):
     script = """if True:
         import pathlib, sys
         from loadbay.files.formats.identify import discover
-        from loadbay.config import read_config
+        from loadbay.checks.config_entries import read_config
         from loadbay.checks import models, plan, versions
         config = read_config(pathlib.Path(sys.argv[1]), None, discover)
         found = [*models.check_model(config.specs["net"]), *versions.check_versions(config)]

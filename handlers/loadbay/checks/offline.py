@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from loadbay.checks.code import check_classes, check_handler
+from loadbay.checks.config_entries import read_config
 from loadbay.checks.findings import Findings, inspect
 from loadbay.checks.frontend import Frontend
 from loadbay.checks.layout import check_config_name, check_layout, named_files
 from loadbay.checks.manifest import read_manifest
 from loadbay.checks.plan import Plan, make_plan
-from loadbay.config import Config, read_config
+from loadbay.config import Config
 from loadbay.config.document import Document
 from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.files.formats.identify import Format, identify

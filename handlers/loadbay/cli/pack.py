@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from loadbay.checks import inspect
+from loadbay.checks.config_entries import read_config
 from loadbay.checks.followed_config import REPOSITORY_CONFIG
 from loadbay.checks.layout import named_files
 from loadbay.checks.offline import examine_staged
@@ -21,7 +22,7 @@ from loadbay.cli.names import plain_name
 from loadbay.cli.programs import ToolError
 from loadbay.cli.requirements import requirements
 from loadbay.cli.staging import LEFT_OUT, link_files
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.engine.lifecycle.load_checks import damaged_files
 from loadbay.failures import Failure, Kind, errors, listed, printable
 from loadbay.frontends.torchserve.checks import TorchServe

@@ -4,8 +4,9 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from loadbay.checks.config_entries import read_config
 from loadbay.cli.programs import ToolError
-from loadbay.config import CONFIG_NAME, read_config
+from loadbay.config import CONFIG_NAME
 from loadbay.host.properties import parse_properties
 
 LEFT_OUT = (

@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from loadbay.config import ModelSpec
-from loadbay.config.reader import read_entry
 from loadbay.config.urls import shown, without_password
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.downloads.cache import ON_HUB, DownloadCache
 from loadbay.files.downloads.remote_file import RemoteFile, download, last_name
 from loadbay.files.file_id import file_id
 from loadbay.models.entry_sources import BesideConfig, Source, sources_of
+from loadbay.models.specs import read_entry
 
 log = logging.getLogger("loadbay")
 

@@ -12,7 +12,6 @@ from typing import Any
 from loadbay.checks import Findings
 from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.config import ModelSpec
-from loadbay.config.reader import read_entry
 from loadbay.engine.crash.marks import mark_of
 from loadbay.engine.lifecycle.admission import Admission
 from loadbay.engine.lifecycle.entries import Entries, is_same_entry
@@ -36,6 +35,7 @@ from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.tags import about
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.downloads import Downloads, with_urls
+from loadbay.models.specs import read_entry
 
 log = logging.getLogger("loadbay")
 

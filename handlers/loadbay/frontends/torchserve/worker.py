@@ -14,7 +14,8 @@ from ts.service import Service
 from ts.torch_handler.request_envelope.base import BaseEnvelope
 
 from loadbay.checks import inspect
-from loadbay.config import Config, read_config
+from loadbay.checks.config_entries import read_config
+from loadbay.config import Config
 from loadbay.engine.engine import Engine
 from loadbay.engine.follower import start_following
 from loadbay.engine.options import EngineOptions
