@@ -22,6 +22,56 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# What `--quick` leaves out: folders, files and tests, by how their ids begin.
+NOT_QUICK = (
+    # Java, or other programs and hardware
+    "tests/cli/test_explain.py::test_real_",
+    "tests/cli/test_serve.py::test_a_taken_port",
+    "tests/cuda",
+    "tests/deploy",
+    "tests/e2e",
+    "tests/frontends/torchserve/test_key_checks.py::test_we_refuse_the_same_yaml_as_the_real_frontend",
+    "tests/models/backends/neuron/test_serving.py",
+    "tests/release/test_released_serving.py",
+    # Ranks
+    "tests/models/backends/deepspeed/test_engine_ranks.py",
+    # Downloads and installs
+    "tests/files/downloads",
+    "tests/files/huggingface",
+    "tests/models/backends/handler/test_environment.py",
+    # Slow, mostly because they start processes or wait
+    "tests/api/test_schemas_and_tools.py",
+    "tests/engine/isolation",
+    "tests/engine/lifecycle/test_eviction.py",
+    "tests/engine/lifecycle/test_independence.py",
+    "tests/engine/lifecycle/test_properties.py",
+    "tests/engine/lifecycle/test_replacement.py",
+    "tests/host/processes",
+    "tests/models/backends/handler/test_own_process.py",
+    "tests/models/backends/llm_checks/test_llm_settings.py",
+    "tests/models/backends/neuron/test_checks.py",
+    "tests/models/backends/settings/test_references.py",
+    "tests/models/backends/transformers/test_pipelines.py",
+    "tests/models/tuning/test_onnx.py",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out Java, ranks, downloads and slow tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the files that are left out would itself take long."""
+    if config.getoption("quick") and os.path.relpath(collection_path, config.rootpath) in NOT_QUICK:
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid.startswith(NOT_QUICK)])
+        items[:] = [item for item in items if not item.nodeid.startswith(NOT_QUICK)]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_state_dir(tmp_path_factory):
@@ -64,7 +114,8 @@ def gpus(tmp_path, monkeypatch):
 
     def install(*free, capability=8.0):
         rows = "".join(f"echo '{n}, GPU-{n}abc, {mib}, {capability}'\n" for n, mib in enumerate(free))
-        (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{rows}")
+        program = tmp_path / "nvidia-smi"
+        program.write_text(f"#!/bin/sh\n{rows}")
         program.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

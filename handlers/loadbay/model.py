@@ -67,7 +67,7 @@ class Request:
     instances = 1
     """How many requests came in its envelope, itself included."""
     was_cut = False
-    """Whether the task has read only a part of it, which the answer then says in a header."""
+    """Whether the task read only part of the input. The answer then has the header `X-Truncated`."""
 
     def __init__(
         self,
@@ -79,13 +79,15 @@ class Request:
         self._is_data = not isinstance(body, (bytes, bytearray, str))
         if isinstance(body, bytes):
             self.body = body
-        implied = "application/json" if self._is_data else "text/plain" if isinstance(body, str) else None
-        if implied:
-            headers = {"content-type": implied, **(headers or {})}
+        is_text_or_data = self._is_data or isinstance(body, str)
+        if is_text_or_data:
+            media_type = "application/json" if self._is_data else "text/plain"
+            headers = {"content-type": media_type, **(headers or {})}
         self.headers = headers if isinstance(headers, Headers) else Headers(headers or {})
         self.files: Mapping[str, bytes] = files or {}
-        self.charset = _UTF_8 if implied or files else _declared_charset(self.headers.get("content-type", ""))
-        """Of `body`, in lower case. A form's fields are UTF-8."""
+        content_type = self.headers.get("content-type", "")
+        self.charset = _UTF_8 if is_text_or_data or files else _declared_charset(content_type)
+        """The charset of `body`, in lower case. A form's fields are UTF-8."""
 
     @cached_property
     def body(self) -> bytes:
@@ -212,7 +214,8 @@ def infer(model: Model, inputs: list[Any]) -> list[Any]:
         raise Miscount(
             f"`inference` must return one output for each of its {len(inputs)} inputs, not {found}."
         )
-    model._loadbay_batches_safely |= isinstance(result, list | Iterator)
+    if isinstance(result, list | Iterator):
+        model._loadbay_batches_safely = True
     return outputs
 
 
@@ -229,7 +232,7 @@ def safe_batches(model: Model, items: list[T]) -> list[list[T]]:
 
 @lru_cache(256)
 def _returns_list(method: Callable[..., Any]) -> bool:
-    """Whether its source leaves no doubt."""
+    """Whether the method's source shows that it always returns a list."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
     except (OSError, TypeError, SyntaxError):

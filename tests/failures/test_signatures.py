@@ -39,14 +39,14 @@ def test_public_report_is_named_with_its_numbers_however_it_is_wrapped(report, w
 def test_public_report_is_one_failure_in_a_log(report):
     text = ": ".join(filter(None, [report["exception"], report["message"]]))
     found = explain_log(io.StringIO(f"{report['stderr']}\n{text}"))
-    assert [failure.kind for failure in found] == [report["kind"]] * (report["kind"] != "none")
+    assert [failure.kind for failure in found] == ([] if report["kind"] == "none" else [report["kind"]])
     for words in report.get("hint", []):
         assert words in found[0].hint
 
 
-@pytest.mark.parametrize("row", SIGNATURES, ids=lambda row: row.phrases.split("\n")[1].strip())
+@pytest.mark.parametrize("row", SIGNATURES, ids=lambda row: row.lines[0])
 def test_no_phrase_is_hidden_by_a_row_of_another_kind(row):
-    for phrase in row.phrases.strip().splitlines():
+    for phrase in row.lines:
         text = re.sub(r"\{\w+_bytes\}", "7", phrase).replace("*", "some thing").rstrip("$ ")
         text = re.sub(r"[{}]", "", text)
         assert recognise(text).kind is row.kind, phrase

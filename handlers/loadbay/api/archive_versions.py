@@ -17,47 +17,48 @@ class Release(NamedTuple):
 
 
 def members(name: str, models: Mapping[str, Listed]) -> Iterator[str]:
-    """The model itself, or those behind a split."""
-    if weights := models[name].split:
-        for member in weights:
+    """The names of a split's models, or the name itself if it is no split."""
+    if shares := models[name].split:
+        for member in shares:
             yield from members(member, models)
     else:
         yield name
 
 
-def is_handler(slot: Listed) -> bool:
-    return bool(slot.spec and slot.spec.task == "handler")
+def is_handler(model: Listed) -> bool:
+    return bool(model.spec and model.spec.task == "handler")
 
 
 def releases(own: list[str], models: Mapping[str, Listed]) -> Iterator[tuple[str, Release | None]]:
-    """These handlers, and then the other entries of their archives' names."""
+    """The releases of the entries in `own`, then those of other entries with the same archive name."""
     archives = set()
     for name in own:
-        yield name, (release := _release_of(models[name]))
+        release = _release_of(models[name])
+        yield name, release
         if release:
             archives.add(release.archive)
-    for name, slot in models.items():
-        if name not in own and (release := _release_of(slot)) and release.archive in archives:
+    for name, model in models.items():
+        if name not in own and (release := _release_of(model)) and release.archive in archives:
             yield name, release
 
 
-def _release_of(slot: Listed) -> Release | None:
-    """What serves, or else what a request would load. None while that cannot be read."""
-    if not slot.spec or not is_handler(slot):
+def _release_of(model: Listed) -> Release | None:
+    """The release that is serving, or else the one that a request would load. None if it is unreadable."""
+    if not model.spec or not is_handler(model):
         return None
-    if "version" in slot.facts:
-        return Release(slot.facts["archive"], slot.facts["version"])
-    return _on_disk(slot.spec)
+    if "version" in model.facts:
+        return Release(model.facts["archive"], model.facts["version"])
+    return _on_disk(model.spec)
 
 
 def _on_disk(spec: ModelSpec) -> Release | None:
-    """A file is read again only once it has changed."""
+    """The release in the entry's files, which are read again only after they change."""
     if spec.path and not (spec.file and stamp(spec.file)):
         return None
     if spec.file and is_packed(spec):
         described = describe_archive(spec.file)
-    elif spec.file and stamp(manifest := top_of(spec.file) / MANIFEST):
-        described = _describe_unpacked(manifest)
+    elif spec.file and stamp(top_of(spec.file) / MANIFEST):
+        described = _describe_unpacked(top_of(spec.file) / MANIFEST)
     else:
         return Release(spec.name, "1.0")
     return Release(described.name, described.version) if described.size else None

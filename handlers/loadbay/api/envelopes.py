@@ -1,7 +1,7 @@
 """The envelopes of `service_envelope`, and of the Open Inference Protocol over gRPC.
 
-TorchServe's own wrap the whole handler: they fail a batch for one bad request, and a route that has no body.
-These open each request alone, and leave one that has no envelope as it is.
+TorchServe's envelopes wrap the whole handler, so one bad request fails its batch, and a route with no body
+fails too. These classes open each request separately. A request with no envelope is left as it is.
 """
 
 import json
@@ -22,7 +22,7 @@ from loadbay.models.tasks.fields import known_fields
 from loadbay.models.tasks.formats.oip import JSON_LENGTH, check_fields
 
 MAX_INSTANCES = 1024
-_OF_THE_BODY = ("content-type", "content-length", JSON_LENGTH.lower())
+_BODY_HEADERS = ("content-type", "content-length", JSON_LENGTH.lower())
 _NO_CONTENTS = (
     "An input has no data. TorchServe's frontend drops `raw_input_contents`, and FP16 and BF16 inputs. "
     "Put the values in each input's `contents`."
@@ -38,18 +38,18 @@ class Envelope(ABC):
     """Its JSON, without that name."""
 
     def __init__(self, request: Request) -> None:
-        self._headers = {name: value for name, value in request.headers.items() if name not in _OF_THE_BODY}
+        self._headers = {name: value for name, value in request.headers.items() if name not in _BODY_HEADERS}
 
     @abstractmethod
     def requests(self, spec: ModelSpec | None) -> list[Request]:
-        """What it holds for that model."""
+        """The requests in the envelope, in the form that this model takes."""
 
     @abstractmethod
     def close(self, answers: Sequence[Answer]) -> Answer:
-        """The answers to `requests`, none of them an error, as one."""
+        """Join the answers to `requests` into one. None of them is an error."""
 
     def answer(self, answers: Sequence[Answer]) -> Answer:
-        """What `close` gives, with the header that says so if any instance was cut."""
+        """The joined answer, marked as truncated if any instance was cut."""
         closed = self.close(answers)
         if any(TRUNCATED_HEADER in one.headers for one in answers):
             return marked_truncated(closed)
@@ -62,7 +62,8 @@ class Envelope(ABC):
 
 def find_envelope(call: Call, name: str | None, version: str) -> Envelope | None:
     """`name` is the server's `service_envelope`, and `version` the archive's."""
-    data = _json_object(request := call.request)
+    request = call.request
+    data = _json_object(request)
     if call.protocol == "oip" and data:
         return Tensors(request, data, None)
     if name in ("json", "kserve") and "instances" in data:
@@ -101,7 +102,7 @@ class Instances(Envelope):
             )
         # An instance is one example, and a module takes a batch of them.
         self._adds_dimension = bool(spec and spec.task == "tensor" and not spec.class_)
-        return [self._request(one) for one in _counted(self.rest["instances"], "`instances`")]
+        return [self._request(one) for one in _bounded_list(self.rest["instances"], "`instances`")]
 
     def close(self, answers: Sequence[Answer]) -> Answer:
         predictions = [
@@ -167,7 +168,7 @@ class Tensors(Envelope):
         return Answer(orjson.dumps({**self._labels, **data}))
 
     def _elements(self, tensor: Mapping[str, Any]) -> list[bytes]:
-        elements = _counted(tensor.get("data"), "The `data` of a `BYTES` input")
+        elements = _bounded_list(tensor.get("data"), "The `data` of a `BYTES` input")
         return [_decoded(one) if self._over_grpc else _as_field(one) for one in elements]
 
 
@@ -198,7 +199,8 @@ def as_json(answer: Answer) -> Any:
 
 
 def _as_text(answer: Answer) -> str:
-    return b64encode(answer.body).decode() if (text := _text(answer)) is None else text
+    text = _text(answer)
+    return b64encode(answer.body).decode() if text is None else text
 
 
 def _text(answer: Answer) -> str | None:
@@ -209,11 +211,12 @@ def _text(answer: Answer) -> str | None:
 
 
 def _json_object(request: Request) -> dict[str, Any]:
-    """Empty for any other body, which is left for its model to read or refuse."""
+    """The body's JSON object. Any other body gives an empty one, and its model reads or refuses it."""
     if request.headers.media_type in UNTYPED or request.headers.media_type.endswith(("/json", "+json")):
         with suppress(BadRequest):
-            # A copy, since a task takes a request that has been parsed for one that a class has read.
-            if isinstance(data := Request(request.body, request.headers, request.files).json(), dict):
+            # Parse a copy: a task assumes that a request which is already parsed was read by a class.
+            data = Request(request.body, request.headers, request.files).json()
+            if isinstance(data, dict):
                 return data
     return {}
 
@@ -226,14 +229,15 @@ def _are_tensors(value: Any) -> bool:
     )
 
 
-def _counted(value: Any, what: str) -> list[Any]:
+def _bounded_list(value: Any, what: str) -> list[Any]:
     if not isinstance(value, list) or not 0 < len(value) <= MAX_INSTANCES:
         raise BadRequest(f"{what} must be a list of 1 to {MAX_INSTANCES:,} items.")
     return value
 
 
 def _id_of(data: Mapping[str, Any]) -> str | int | None:
-    return given if isinstance(given := data.get("id"), str | int) else None
+    given = data.get("id")
+    return given if isinstance(given, str | int) else None
 
 
 def _is_base64(value: Any) -> bool:

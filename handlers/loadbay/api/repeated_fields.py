@@ -22,6 +22,9 @@ def numbered(names: list[str]) -> list[str]:
 
 def last_of_each(row: Mapping[str, Any]) -> dict[str, Any]:
     """The row as TorchServe alone would have read it."""
-    return {
-        name: row[name] for name in row if not ((own := re.fullmatch(r"(.*)#\d+", name)) and own[1] in row)
-    }
+    return {name: value for name, value in row.items() if not _is_repeat(name, row)}
+
+
+def _is_repeat(name: str, row: Mapping[str, Any]) -> bool:
+    repeat = re.fullmatch(r"(.*)#\d+", name)
+    return repeat is not None and repeat[1] in row

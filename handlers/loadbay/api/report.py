@@ -31,7 +31,7 @@ def merge(snapshots: Sequence[Mapping[str, Any]]) -> Report:
 
 
 def unready(report: Mapping[str, Any], name: str | None = None) -> list[str]:
-    """The required models, or that one, if they cannot answer."""
+    """The required models that cannot answer. With `name`, only that model is considered."""
     required = (
         name for name, entry in report["models"].items() if entry["required"] and not entry.get("new")
     )
@@ -42,7 +42,7 @@ def unready(report: Mapping[str, Any], name: str | None = None) -> list[str]:
 def is_ready(report: Mapping[str, Any]) -> bool:
     """Whether every required model can answer.
 
-    Not if none can, a repository's are unknown, or the frontend has stalled.
+    It is also false if every model has failed, the repository is unreachable, or the frontend has stalled.
     """
     lacks_repository = any(
         one["severity"] == "error" and one["details"].get("remote") for one in report["failures"]
@@ -58,7 +58,8 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
     merged = {**max(entries, key=lambda entry: STATES.index(entry["state"])), "queued": 0}
     if len(entries) < workers and merged["state"] in _CAN_ANSWER:  # Some worker has yet to see an edit.
         merged |= {"state": "loading", "new": True}
-    if len(revisions := {entry["revision"] for entry in entries if "revision" in entry}) > 1:
+    revisions = {entry["revision"] for entry in entries if "revision" in entry}
+    if len(revisions) > 1:
         merged["revisions"] = sorted(revisions)
     for count in merged.keys() & {"evictions", "replicas"}:
         merged[count] = sum(entry.get(count, 0) for entry in entries)

@@ -56,7 +56,7 @@ class Activity(TypedDict):
 
 
 class Traffic:
-    """Any thread may write or read."""
+    """A worker's counts of requests and batches. Any thread may write or read them."""
 
     def __init__(self) -> None:
         self.depths: Callable[[], Mapping[str, int]] = dict
@@ -108,7 +108,7 @@ class Traffic:
 
 @dataclass
 class Tally:
-    """One model's requests. Latency is that of the successful ones, which quick refusals would flatter."""
+    """One model's requests. Latency counts only successes, since quick refusals would lower it."""
 
     statuses: Counter[int] = field(default_factory=Counter)
     buckets: Counter[int] = field(default_factory=Counter)
@@ -123,14 +123,15 @@ class Tally:
         return self.requests - self.buckets.total()
 
     def within(self, seconds: float) -> int:
-        """Exact where `seconds` is a bucket's edge."""
+        """How many requests took at most `seconds`. The count is exact at a bucket's edge."""
         return sum(count for bucket, count in self.buckets.items() if _EDGES[bucket] <= seconds)
 
     def quantile(self, share: float) -> float | None:
-        """The middle of its bucket, and so within 15%."""
+        """The latency at this quantile, as the middle of its bucket, which is within 15%."""
         left = share * self.buckets.total()
         for bucket, count in sorted(self.buckets.items()):
-            if (left := left - count) <= 0:
+            left -= count
+            if left <= 0:
                 return float(f"{math.sqrt(_EDGES[max(0, bucket - 1)] * _EDGES[bucket]):.2g}")
         return None
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 
 from loadbay.config import Config
-from loadbay.failures import Failure, Kind
+from loadbay.failures import Failure, Kind, counted
 from loadbay.host.processors import allowed_cpus, cores, cpu_count
 
 
 def threads_each(processes: int) -> int:
-    """One for each physical core of a process's share, since a core's second thread slows matrix work."""
+    """A process gets one thread for each of its physical cores, since a second slows matrix work."""
     usable = min(cpu_count(), len(cores(allowed_cpus())))
     return max(1, usable // processes)
 
@@ -27,11 +27,12 @@ def check_cpus(config: Config) -> Iterator[Failure]:
     processes, cpus = workers.count * workers.ranks, cpu_count()
     if workers.ranks == 1 or processes <= cpus:
         return
-    if len(allowed := allowed_cpus()) == 1 < (os.cpu_count() or 1):
+    allowed = allowed_cpus()
+    if len(allowed) == 1 and (os.cpu_count() or 1) > 1:
         message = f"All {processes} ranks are pinned to CPU {min(allowed)}, of this host's {os.cpu_count()}."
         hint = "Widen `taskset` or the container's cpuset, and unset OMP_PROC_BIND and KMP_AFFINITY."
     else:
-        message = f"{processes} ranks would share {cpus} CPU{'s' * (cpus > 1)}."
+        message = f"{processes} ranks would share {counted(cpus, 'CPU')}."
         hint = "Lower `nproc-per-node` or the number of workers, or give the server more CPUs."
     yield Failure(
         Kind.PARALLELISM,

@@ -36,7 +36,8 @@ class GpuRoom:
                 copies.update(owned[: wanted.ranks])
             else:
                 copies[max(owned, key=left)] += 1
-        if copies and left(fullest := min(copies, key=left)) < 0:
+        fullest = min(copies, key=left, default=None)
+        if fullest is not None and left(fullest) < 0:
             yield gpu_shortage(spec, wanted, self._free[fullest], sharing=copies[fullest])
         elif keep:
             self._free.update({gpu: left(gpu) for gpu in copies})

@@ -14,10 +14,11 @@ from loadbay.models.backends.registry import backend_for
 def named_files(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     """Each key that names a file or folder of the archive, with that name."""
     if spec.document.label or spec.source is not spec:
-        return  # They are a repository's, or the cache's.
+        return  # Its files are in a repository or in the cache.
     for key in FILE_KEYS:
         is_remote = key in spec.urls or (key == "path" and backend_for(spec).is_remote(spec))
-        if isinstance(name := getattr(spec, key), str) and not is_remote:
+        name = getattr(spec, key)
+        if isinstance(name, str) and not is_remote:
             yield key, name
     for key, file in spec.handler_files.items():
         yield key, str(file.relative_to(spec.folder) if file.is_relative_to(spec.folder) else file)
@@ -50,6 +51,8 @@ def check_layout(config: Config) -> Iterator[Failure]:
 def _flattened(folder: Path, key: str, name: str) -> str | None:
     if name.startswith("/") or os.path.lexists(folder / name):
         return None
-    parts = Path(name).parts + (("tokenizer.json",) if key == "tokenizer" and name[-5:] != ".json" else ())
+    parts = Path(name).parts
+    if key == "tokenizer" and not name.endswith(".json"):
+        parts += ("tokenizer.json",)
     tails = ("/".join(parts[start:]) for start in range(1, len(parts)))
     return next((tail for tail in tails if os.path.lexists(folder / tail)), None)

@@ -28,14 +28,14 @@ class Manifest:
 
 def read_manifest(folder: Path) -> Manifest:
     try:
-        model = model_section(data := read_manifest_file(folder))
+        data = read_manifest_file(folder)
+        model = model_section(data)
     except LoadError as error:
         return Manifest(tuple(error.failures))
     failures = list(manifest_problems(folder, model))
     if data.get("runtime", "python") not in PYTHON_RUNTIMES:
-        failures.append(
-            _invalid("The manifest's `runtime` is not python.", "Leave out the archiver's --runtime.")
-        )
+        message = "The manifest's `runtime` is not python."
+        failures.append(_invalid(message, "Leave out the archiver's --runtime."))
     config_name = model.get("configFile")
     if not config_name and (config_name := config_like_file(folder)):
         message = f"{config_name} is in the archive, but is not its config, so TorchServe ignores it."

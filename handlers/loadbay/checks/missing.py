@@ -16,12 +16,13 @@ _MOST_COMPARED = 20
 
 
 def missing(spec: ModelSpec, key: str, name: str) -> Failure:
-    """For the file `name`, which the entry's `key` gives."""
+    """The failure for the missing file `name`, which the entry's `key` names."""
     path = spec.folder / name
     message = f"{name} does not exist."
     hint = f"Add it to the archive with --extra-files, or correct `{key}`."
     inside = not Path(name).is_absolute()
-    files = _listing(spec.folder if inside else path.parent, int(monotonic()), _changed(spec.folder))
+    changed = spec.folder.stat().st_mtime_ns
+    files = _listing(spec.folder if inside else path.parent, int(monotonic()), changed)
     if spec.document.label:
         hint = f"Add it to the repository, or correct `{key}`."
     if path.is_symlink():
@@ -49,10 +50,6 @@ def _nearest(name: str, files: dict[str, str]) -> str | None:
 @lru_cache(_MOST_FILES)
 def _pieces(name: str) -> frozenset[str]:
     return frozenset(name[start : start + 2] for start in range(len(name)))
-
-
-def _changed(folder: Path) -> int:
-    return folder.stat().st_mtime_ns
 
 
 @lru_cache(1)

@@ -14,7 +14,7 @@ from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.settings.folders import settings_files
 
 _MOST_WATCHED = 2000
-_NOT_A_MODELS = re.compile(r"\..*|__pycache__|.*\.(log|lock|tmp|part)", re.IGNORECASE)
+_IGNORED_NAMES = re.compile(r"\..*|__pycache__|.*\.(log|lock|tmp|part)", re.IGNORECASE)
 # `tokenizer: .` names the archive's own folder, in which only these are the tokenizer and its settings.
 _TOKENIZERS = re.compile(
     r"(tokenizer|special_tokens|added_tokens|vocab|merges|(additional_)?chat_template|config[._]|modules\.json).*"
@@ -32,9 +32,10 @@ class Snapshot:
         return all(stamp(path) == then for part in (self.stamps, self.folders) for path, then in part.items())
 
     def is_replacement_of(self, earlier: "Snapshot", spec: ModelSpec) -> bool:
-        """A file that has gone is no change, since a mapping outlives its file's name.
+        """Whether the files have changed in a way that calls for a reload.
 
-        Nor is a new file in a class's folder, where the class may keep its own output.
+        A deleted file does not, since its mapping still works. Nor does a new file in a class's folder, where
+        the class may keep its own output.
         """
         for path, now in self.stamps.items():
             if now and now != earlier.stamps.get(path, now if spec.runs_users_code else None):
@@ -57,7 +58,7 @@ def take_snapshot(spec: ModelSpec, also: Iterable[Path] = ()) -> Snapshot:
 
 
 def snapshot_for_retry(spec: ModelSpec, also: Iterable[Path] = ()) -> Snapshot:
-    """A failed load may also be mended by a module that was missing, or by an edit of any beside its own."""
+    """A snapshot that adds the modules beside the model's, since a new or edited one may fix its load."""
     folders = {file.parent for file in source_files(spec)}
     return take_snapshot(spec, [*also, *(file for folder in folders for file in folder.glob("*.py"))])
 
@@ -80,11 +81,14 @@ def _tokenizer_files(given: Path, most: int | None) -> list[Path]:
     is_folder = os.path.isdir(given)  # noqa: PTH112 (pathlib may raise)
     folder = given if is_folder else given.parent
     inside = islice(_walk(folder) if is_folder else sorted(folder.glob("*")), most)
-    return [given, *(path for path in inside if _TOKENIZERS.fullmatch(path.relative_to(folder).as_posix()))]
+    return [
+        given,
+        *(path for path in inside if _TOKENIZERS.fullmatch(path.relative_to(folder).as_posix())),
+    ]
 
 
 def source_files(spec: ModelSpec) -> list[Path]:
-    """Those of its class or its loose handler, with all that they import from the folder."""
+    """The source of the model's class or loose handler, and all that it imports from the folder."""
     starts = [(file.parent, file.stem) for file in spec.handler_files.values()]
     if spec.class_:
         starts.append((spec.folder, spec.class_.partition(":")[0]))
@@ -98,7 +102,7 @@ def source_files(spec: ModelSpec) -> list[Path]:
 
 
 def weight_files(spec: ModelSpec, most: int | None = _MOST_WATCHED) -> list[Path]:
-    """What `path` names, directly or through its content."""
+    """The files at the entry's `path`, and those that they refer to, such as ONNX's external data."""
     return [*files_of(spec.file, most), *backend_for(spec).companions(spec)[:most]] if spec.file else []
 
 
@@ -110,7 +114,7 @@ def files_of(path: Path, most: int | None = None) -> Iterator[Path]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not _NOT_A_MODELS.fullmatch(name))
+        folders[:] = sorted(name for name in folders if not _IGNORED_NAMES.fullmatch(name))
         yield from (
-            Path(parent, name) for name in [*sorted(files), *folders] if not _NOT_A_MODELS.fullmatch(name)
+            Path(parent, name) for name in [*sorted(files), *folders] if not _IGNORED_NAMES.fullmatch(name)
         )

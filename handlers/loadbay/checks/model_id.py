@@ -13,13 +13,14 @@ from loadbay.host.versions import installed
 
 
 def model_id(spec: ModelSpec) -> str:
-    """It is another once the entry, or any byte of a file, has changed."""
+    """A digest that changes when the entry or any byte of its files does."""
     contents = []
     for path in [] if spec.split else all_files(spec):
         with suppress(OSError):  # The model's check reports a file that cannot be read.
             if path.is_file():
                 contents.append((path.name, file_id(path).sha256))
-    if (on_hub := hub_name(spec)) and (snapshot := partial_snapshot(on_hub)):
+    on_hub = hub_name(spec)
+    if on_hub and (snapshot := partial_snapshot(on_hub)):
         contents.append(("commit", snapshot.name))
     written = {key for key, value in spec.source.entry.items() if value is not None}
     return _digest(spec.source.model_dump(include=written | {"class_"}), contents)
@@ -31,13 +32,13 @@ def revision_id(model: str, peers: Any = None) -> str:
 
 
 def mark_name(spec: ModelSpec, model: str) -> str:
-    """The file name of its crash marks. A crash may also be mended by other ranks, or another torch."""
+    """The file name of a model's crash marks. It changes with the ranks and torch, which may fix a crash."""
     return f"{spec.name[:100]}-{_digest(spec.name, model, spec.deployment.ranks, _torch_version())[:32]}.json"
 
 
 @cache
 def _torch_version() -> str | None:
-    """Reading it costs a fifth of a small model's load."""
+    """Cached, since reading it costs a fifth of a small model's load."""
     return installed("torch")
 
 

@@ -22,7 +22,7 @@ from loadbay.files.formats.identify import Format, identify
 from loadbay.files.formats.unpacker import Unpacker
 from loadbay.models.backends.registry import backend_for
 
-_MODELS = {
+_MODEL_FORMATS = {
     Format.TORCHSCRIPT,
     Format.CHECKPOINT,
     Format.EXPORTED,
@@ -70,7 +70,7 @@ def examine(path: Path, frontend: Frontend, load_check: LoadCheck | None = None)
     if path.is_file() and path.name.lower().endswith((".mar", ".tar.gz", ".tgz", ".zip")):
         return _examine_packed(path, frontend, load_check)
     with suppress(OSError):  # the config's reader names these
-        if (found := identify(path)) in _MODELS:
+        if (found := identify(path)) in _MODEL_FORMATS:
             message = f"{path.name} is {found.value}, not a folder, a config or an archive."
             hint = "Check its folder, or write a config for it with `loadbay init`."
             return _unreadable(path, Failure(Kind.ARTIFACT_FORMAT, message, hint=hint, where=path.name))
@@ -84,13 +84,13 @@ def _examine_folder(
         return _result(inspect(folder, frontend, digest=True), list(check_config_name(folder)), load_check)
     manifest = read_manifest(folder)
     findings = inspect(folder, frontend, manifest.config_name, digest=True)
-    of_handler = check_handler(manifest.handler, folder) if manifest.handler else ()
+    handler_failures = check_handler(manifest.handler, folder) if manifest.handler else ()
     unseen = [failure for failure in manifest.failures if failure not in findings.failures]
-    return _result(findings, [*unseen, *of_handler, *check_layout(findings.config)], load_check)
+    return _result(findings, [*unseen, *handler_failures, *check_layout(findings.config)], load_check)
 
 
 def examine_staged(folder: Path, findings: Findings) -> CheckResult:
-    """For a folder that is about to become an archive, and what `inspect` found in it."""
+    """Check a folder that is about to become an archive. `findings` is what `inspect` found in it."""
     result = _result(findings, [*check_config_name(folder), *check_layout(findings.config)], None)
     return replace(result, failures=tuple(_relative(result.failures, folder, ".")))
 
@@ -117,12 +117,12 @@ def _files_needed_whole(folder: Path) -> Iterator[Path]:
                 yield Path(os.path.normpath(spec.folder / name))
 
 
-def _result(findings: Findings, of_archive: list[Failure], load_check: LoadCheck | None) -> CheckResult:
+def _result(findings: Findings, archive_failures: list[Failure], load_check: LoadCheck | None) -> CheckResult:
     # The archive's layout says why a file is missing, where the model's own check says only that it is.
-    explained = {(failure.kind, failure.model, failure.where) for failure in of_archive if failure.model}
+    explained = {(f.kind, f.model, f.where) for f in archive_failures if f.model}
     failures = [f for f in findings.failures if (f.kind, f.model, f.where) not in explained]
     plan = make_plan(findings.config)
-    failures += [*of_archive, *check_classes(findings.config), *plan.failures]
+    failures += [*archive_failures, *check_classes(findings.config), *plan.failures]
     if load_check:
         failures += load_check(replace(findings, failures=tuple(failures)))
     return CheckResult((*failures, *findings.frontend.check_host(findings.config)), plan)

@@ -1,15 +1,12 @@
 """The memory that an archive will need."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from loadbay.checks.gpu_room import GpuRoom
-from loadbay.checks.shortage import (
-    no_room_to_start,
-    out_of_memory,
-    over_budget,
-)
+from loadbay.checks.shortage import no_room_to_start, out_of_memory, over_budget
 from loadbay.config import Config, ModelSpec
 from loadbay.config.deployment import Workers
 from loadbay.failures import Failure, LoadError
@@ -76,7 +73,7 @@ class Plan:
 
     @property
     def required_bytes(self) -> int:
-        """With every model loaded, or as many lazy ones as each worker's `memory_budget` lets it keep."""
+        """The host memory for every model, or for as many lazy ones as `memory_budget` allows."""
         rows = self.models.values()
         weights = sum(row.total for row in rows)
         if self.budget:
@@ -96,7 +93,7 @@ class Plan:
 
 
 def estimate(spec: ModelSpec, device: str | None = None, isolated: bool | None = None) -> Estimate:
-    """For a model that passed its check. `device` is `cpu` or `cuda`, once it has been placed.
+    """The memory that a model needs, once it has passed its check. `device` is `cpu` or `cuda`, if known.
 
     `isolated` says whether it runs in a process of its own. Left out, that follows its entry.
     """
@@ -111,7 +108,8 @@ def estimate(spec: ModelSpec, device: str | None = None, isolated: bool | None =
 def _estimate_weights(spec: ModelSpec, device: str | None) -> Estimate:
     if spec.file is None:
         return Estimate(0, shared=False)
-    if (backend := backend_for(spec)).will_load(spec):
+    backend = backend_for(spec)
+    if backend.will_load(spec):
         size = backend.estimate(spec)
         if device == "cuda" or (device is None and on_gpu(spec)):
             return replace(size, shared=False, device="cuda")
@@ -157,7 +155,7 @@ def make_plan(config: Config) -> Plan:
             failure = over_budget(spec, weights, in_worker, config)
             failures.append(replace(failure, severity="warning") if lazy and weights <= budget else failure)
         elif needed > free:
-            left = Room(max(0, free), f"{room.place}, after TorchServe and the models before it")
+            left = Room(max(0, free), f"{room.place}, after the server and the models before it")
             failure = out_of_memory(spec, needed, left, workers)
             failures.append(replace(failure, severity="warning") if lazy else failure)
         elif not lazy:
@@ -168,7 +166,6 @@ def make_plan(config: Config) -> Plan:
 
 def _estimates(specs: Iterable[ModelSpec]) -> Iterator[tuple[ModelSpec, Estimate]]:
     for spec in specs:
-        try:
-            yield from [] if spec.split or spec.needs_download else [(spec, estimate(spec))]
-        except (LoadError, OSError):
-            continue
+        with suppress(LoadError, OSError):
+            if not spec.split and not spec.needs_download:
+                yield spec, estimate(spec)

@@ -6,6 +6,13 @@ from loadbay.config import Config
 from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.models.downloads import Downloads
 
+_NOT_DOWNLOADED = Failure(
+    Kind.ARTIFACT_MISSING,
+    "Its files are there, but are unchecked and not in the memory plan until downloaded.",
+    severity="warning",
+    hint="`loadbay check --load` downloads them.",
+)
+
 
 def with_cached_copies(config: Config) -> tuple[Config, list[Failure]]:
     models, failures, downloads = dict(config.models), [], Downloads(config.settings.cache_size)
@@ -17,15 +24,7 @@ def with_cached_copies(config: Config) -> tuple[Config, list[Failure]]:
             if copy := downloads.cached_copy(spec):
                 models[name] = copy
             else:
-                message = (
-                    "Its files are there, but are unchecked and not in the memory plan until downloaded."
-                )
-                hint, where = "`loadbay check --load` downloads them.", spec.where("path")
-                failures.append(
-                    Failure(
-                        Kind.ARTIFACT_MISSING, message, severity="warning", hint=hint, model=name, where=where
-                    )
-                )
+                failures.append(replace(_NOT_DOWNLOADED, model=name, where=spec.where("path")))
         except LoadError as error:
             failures += (replace(one, model=name, details={"remote": True}) for one in error.failures)
     return replace(config, models=models), failures

@@ -52,7 +52,7 @@ def gpu_shortage(spec: ModelSpec, wanted: Estimate, free: int, sharing: int = 1)
 def no_room_to_start(wanted: int, room: Room, workers: Workers, config: Config) -> Failure:
     return Failure(
         Kind.HOST_MEMORY,
-        f"TorchServe and its workers need {human_bytes(wanted)} before any model loads, "
+        f"The server and its workers need {human_bytes(wanted)} before any model loads, "
         f"and {human_bytes(room.free)} is free {room.place}.",
         hint=", or ".join(_fixes(wanted - room.free, workers)) + ".",
         retryable=True,

@@ -18,7 +18,7 @@ Lookup = Callable[[str], str | None]
 
 
 def check_versions(config: Config) -> Iterator[Failure]:
-    """A failure that names no model stops every model."""
+    """Check the installed versions. A failure that names no model stops every model."""
     version_of = cache(_version)
     for package, wanted in config.settings.requires.items():
         where = config.document.where("loadbay", "requires", package)
@@ -41,7 +41,10 @@ def broken_rules(rules: Iterable[Rule], version_of: Lookup) -> Iterator[Failure]
 
 def _unmet(package: str, wanted: str, version_of: Lookup) -> Iterator[Failure]:
     wanted = wanted.strip()
-    wanted = "" if wanted == "*" else f"=={wanted.removesuffix('.*')}.*" if wanted[:1].isdigit() else wanted
+    if wanted == "*":
+        wanted = ""
+    elif wanted[:1].isdigit():
+        wanted = f"=={wanted.removesuffix('.*')}.*"
     try:
         allowed = SpecifierSet(wanted)
     except InvalidSpecifier:
@@ -55,7 +58,7 @@ def _unmet(package: str, wanted: str, version_of: Lookup) -> Iterator[Failure]:
     yield Failure(
         Kind.VERSION_MISMATCH if found else Kind.DEPENDENCY_MISSING,
         f"The archive requires {package}{wanted}, and {f'{found} is' if found else 'it is not'} installed.",
-        hint=f"Install {package}{wanted} in TorchServe's environment, or change `requires`.",
+        hint=f"Install {package}{wanted} in the server's environment, or change `requires`.",
         details={"package": package, "required": wanted, "installed": found},
     )
 
@@ -65,10 +68,11 @@ def _version(package: str) -> str | None:
 
 
 def _applies(rule: Rule, version_of: Lookup) -> bool:
-    return all(
-        _within(found, releases) if (found := version_of(package)) else package == rule.absent
-        for package, releases in rule.versions.items()
-    )
+    def is_affected(package: str, releases: str) -> bool:
+        found = version_of(package)
+        return _within(found, releases) if found else package == rule.absent
+
+    return all(is_affected(package, releases) for package, releases in rule.versions.items())
 
 
 def _within(version: str, releases: str) -> bool:

@@ -11,7 +11,7 @@ from loadbay.checks.offline import examine
 from loadbay.cli.display import exit_on_error, out, show_failures
 from loadbay.cli.json_schema import json_schema
 from loadbay.cli.plan_table import show_plan
-from loadbay.failures import errors
+from loadbay.failures import counted, errors
 from loadbay.frontends.torchserve.checks import TorchServe
 
 
@@ -55,9 +55,5 @@ def check(
         if result.plan.to_dict()["models"]:
             show_plan(result.plan)
         count = len(errors(result.failures))
-        out.print(f"{_counted(count, 'error')}, {_counted(len(result.failures) - count, 'warning')}.")
+        out.print(f"{counted(count, 'error')}, {counted(len(result.failures) - count, 'warning')}.")
     raise typer.Exit(0 if result.ok else 1)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

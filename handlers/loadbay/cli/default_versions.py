@@ -13,13 +13,12 @@ def default_version(name: str, files: Mapping[Path, str]) -> tuple[str, str]:
     for version, reason in _stated(name, files):
         if version in files.values():
             return version, reason
-    return max(
-        files.values(), key=_in_number_order
-    ), "the highest, since no config.properties names a default"
+    highest = max(files.values(), key=_in_number_order)
+    return highest, "the highest, since no config.properties names a default"
 
 
 def _stated(name: str, files: Mapping[Path, str]) -> Iterator[tuple[str, str]]:
-    """The strongest first. A snapshot holds what `set-default` has changed."""
+    """Each stated default and its reason. A snapshot's comes first, since `set-default` changes it."""
     properties, source = default_properties(), os.environ.get("TS_CONFIG_FILE", "config.properties")
     snapshots = Path(os.environ.get("LOG_LOCATION", "logs"), "config").glob("*.cfg")
     if "TS_CONFIG_FILE" not in os.environ and (last := max(snapshots, default=None)):

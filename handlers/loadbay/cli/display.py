@@ -60,6 +60,6 @@ def _facts(model: dict[str, Any]) -> Iterator[str]:
     yield human_bytes(model["bytes"]) if model.get("bytes") else ""
     yield "" if model.get("load_seconds") is None else f"{model['load_seconds']:.2f} s"
     notes = {"optional": model.get("required") is False, "unverified": model.get("warmup") == "unverified"}
-    weights = model.get("split", {})
-    shares = [f"{100 * weight / sum(weights.values()):.3g}% to {name}" for name, weight in weights.items()]
+    split = model.get("split", {})
+    shares = [f"{100 * share / sum(split.values()):.3g}% to {name}" for name, share in split.items()]
     yield printable(", ".join([*shares, *(note for note, applies in notes.items() if applies)]))

@@ -30,7 +30,7 @@ class Key:
     expires: datetime | None = None
 
     def why_refused(self) -> str:
-        """TorchServe has one answer for a missing, a wrong and an expired key."""
+        """The likely reason, since TorchServe answers alike for a missing, wrong or expired key."""
         if self.token is None:
             return f"needs a key. {_NOT_GIVEN[self.api]}"
         if self.expires and self.expires <= datetime.now(timezone.utc):
@@ -49,7 +49,8 @@ class Key:
 
 def read_key(given: str | None, api: Api) -> Key:
     """`given` is the inference key itself, or the path of a key file."""
-    if not given or not (given := given.strip()):
+    given = (given or "").strip()
+    if not given:
         return Key(api)
     if given.lower().endswith(".json") or os.path.isfile(given):  # noqa: PTH113 (pathlib may raise, with the key)
         return _from_file(Path(given).expanduser(), api)
@@ -57,7 +58,8 @@ def read_key(given: str | None, api: Api) -> Key:
 
 
 def _from_file(path: Path, api: Api) -> Key:
-    if not path.exists() or not (content := path.read_bytes()):
+    content = path.read_bytes() if path.exists() else b""
+    if not content:
         raise NoAnswer(f"There are no keys at {path}. TorchServe writes them in the folder it starts in.")
     try:
         entry = json.loads(content)[api]

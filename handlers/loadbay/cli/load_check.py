@@ -31,8 +31,8 @@ def load_each(findings: Findings) -> Iterator[Failure]:
         for name in TopologicalSorter({name: spec.needs for name, spec in specs.items()}).static_order():
             if not (spec := specs.get(name)):
                 continue
-            if spec.split:  # A pipeline is tried with the member that has the most weight.
-                if loaded := [one for one, weight in spec.split.items() if weight and one in chains]:
+            if spec.split:  # A pipeline is tried with the member that has the most traffic.
+                if loaded := [one for one, share in spec.split.items() if share and one in chains]:
                     chains[name] = [*chains[max(loaded, key=spec.split.__getitem__)], spec]
                 continue
             failures = [upstream_failure(spec, peer) for peer in spec.uses if peer not in chains]
@@ -70,7 +70,6 @@ def _in_process(chain: list[ModelSpec], settings: Settings) -> list[Failure]:
             failures = [child_death(*process.ending(), stages[-1])]
         except TimeoutError:
             message = f"It was not ready within its `load_timeout` of {chain[-1].load_timeout:g} s."
-            failures = [
-                Failure(Kind.TIMEOUT, message, hint="Raise `load_timeout`, or find what it waits for.")
-            ]
+            hint = "Raise `load_timeout`, or find what it waits for."
+            failures = [Failure(Kind.TIMEOUT, message, hint=hint)]
     return [replace(failure, stage=stages[-1]) for failure in failures]

@@ -78,9 +78,8 @@ def _check(folder: Path, files: list[Path], configured: list[str], vendor: bool)
         needed, faults = requirements(findings.config) if vendor else (None, [])
         failures = [*map(_for_any_host, examine_staged(staged, findings).failures), *faults]
         if not errors(failures):
-            failures += (
-                failure for spec in findings.config.specs.values() for failure in damaged_files(spec)
-            )
+            for spec in findings.config.specs.values():
+                failures += damaged_files(spec)
         lost = [
             name
             for name in configured

@@ -5,13 +5,13 @@ from rich.text import Text
 
 from loadbay.checks.plan import FORK_SERVER_BYTES, WORKER_BYTES, Plan, Row
 from loadbay.cli.display import out
-from loadbay.failures import human_bytes, printable
+from loadbay.failures import counted, human_bytes, printable
 
 
 def show_plan(plan: Plan) -> None:
     workers = plan.workers
     ranks = f" of {workers.ranks} ranks" if workers.ranks > 1 else ""
-    out.print(f"Memory for {workers.count} worker{'s' * (workers.count > 1)}{ranks} ({workers.reason})")
+    out.print(f"Memory for {counted(workers.count, 'worker')}{ranks} ({workers.reason})")
     table = Table("", "each", "copies", "total", "", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for column in table.columns[1:4]:
@@ -28,12 +28,8 @@ def show_plan(plan: Plan) -> None:
         if size.device != "cpu":
             table.add_row("  on each GPU", human_bytes(size.bytes), "", "", style="bold")
         if size.process_bytes:
-            add(
-                "  its own process",
-                size.process_bytes // size.replicas,
-                size.replicas * row.workers,
-                "isolated",
-            )
+            each = size.process_bytes // size.replicas
+            add("  its own process", each, size.replicas * row.workers, "isolated")
     add("worker runtime", WORKER_BYTES, plan.processes)
     if plan.fork_servers:
         add("fork server", FORK_SERVER_BYTES, plan.fork_servers)
@@ -41,14 +37,8 @@ def show_plan(plan: Plan) -> None:
     lazy = sum(row.total + row.process_total for row in plan.models.values() if row.lazy)
     at_start = f"{human_bytes(plan.required_bytes - lazy)} at start" if lazy else ""
     on_gpus = any(row.estimate.device != "cpu" for row in plan.models.values())
-    table.add_row(
-        "required on the host" if on_gpus else "required",
-        "",
-        "",
-        human_bytes(plan.required_bytes),
-        at_start,
-        style="bold",
-    )
+    label = "required on the host" if on_gpus else "required"
+    table.add_row(label, "", "", human_bytes(plan.required_bytes), at_start, style="bold")
     table.add_row("available", "", "", human_bytes(plan.room.free), plan.room.place)
     if plan.budget:
         table.add_row("memory_budget", human_bytes(plan.budget), "", "", "for each worker's weights")

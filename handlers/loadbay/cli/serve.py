@@ -49,9 +49,9 @@ def serve(
     folder = folder.resolve()
     with exit_on_error(), until_interrupted(), tempfile.TemporaryDirectory(prefix="loadbay-") as store:
         findings = inspect(folder, TorchServe(PROPERTIES))
-        of_host = list(check_frontend_gpus(findings.config))
-        show_failures([*findings.failures, *of_host], err)
-        if errors(of_host) or not _can_serve(findings):
+        host_failures = list(check_frontend_gpus(findings.config))
+        show_failures([*findings.failures, *host_failures], err)
+        if errors(host_failures) or not _can_serve(findings):
             raise ToolError("Nothing was started. Fix the errors above.")
         name = plain_name(folder.name)
         properties = dict(PROPERTIES)
@@ -75,7 +75,7 @@ def serve(
 
 
 def _can_serve(findings: Findings) -> bool:
-    """Some model passed its check or may still come, and the config allows serving without the others."""
+    """Whether some model passed its check or may still arrive, and may serve without the others."""
     faulty = {failure.model for failure in errors(findings.failures)}
     specs = findings.config.specs
     if findings.config.settings.on_failure == "exit":

@@ -73,11 +73,10 @@ def torchserve(
         settings.write_text("".join(f"{key}={value}\n" for key, value in values.items()))
         command = ["torchserve", "--start", "--models", f"{name}={archive.name}"]
         command += ["--model-store", str(archive.parent.resolve()), "--ts-config", str(settings)]
-        command += [
-            "--no-config-snapshots",
-            *([] if token_auth else ["--disable-token-auth"]),
-            "--foreground",
-        ]
+        command.append("--no-config-snapshots")
+        if not token_auth:
+            command.append("--disable-token-auth")
+        command.append("--foreground")
         variables = {
             **environment(),
             **_RANKS_WITHOUT_PORTS,

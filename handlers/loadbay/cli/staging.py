@@ -38,15 +38,14 @@ def _servers_secrets(folder: Path) -> Iterator[Path]:
 
 
 def _existing_archives(folder: Path) -> Iterator[Path]:
-    """The files of those that the config names, wherever in the folder they lie."""
+    """The files of the existing archives that the config names, anywhere in the folder."""
     for spec in read_config(folder, CONFIG_NAME, lambda _: {}).specs.values():
         path = Path(os.path.normpath(spec.file or folder))
         if spec.task == "handler" and folder in path.parents:
-            yield from (
-                _walk(path, set(), (folder, path.resolve()), whole=True)
-                if path.is_dir()
-                else filter(Path.is_file, [path])
-            )
+            if path.is_dir():
+                yield from _walk(path, set(), (folder, path.resolve()), whole=True)
+            elif path.is_file():
+                yield path
 
 
 def _walk(folder: Path, skipped: set[Path], above: tuple[Path, ...], whole: bool = False) -> Iterator[Path]:

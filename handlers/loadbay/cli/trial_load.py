@@ -24,7 +24,7 @@ from loadbay.models.backends.registry import backend_for
 _isolation: Isolation
 _loaded: dict[str, Instance] = {}
 _replicas: list[Replicas] = []
-"""They keep their files while this process lives."""
+"""Held so that their files last as long as this process."""
 
 
 def set_up(chain: Sequence[ModelSpec], settings: Settings) -> None:
@@ -40,7 +40,7 @@ def set_up(chain: Sequence[ModelSpec], settings: Settings) -> None:
 
 
 def load(spec: ModelSpec) -> Sequence[Failure]:
-    """Gives its warnings. The models that it uses have been loaded."""
+    """Load a model, after those that it uses, and return its warnings."""
     if spec.split:
         _loaded[spec.name] = _loaded[max(spec.split.keys() & _loaded, key=spec.split.__getitem__)]
         return ()

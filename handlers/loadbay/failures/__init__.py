@@ -2,7 +2,15 @@
 
 from loadbay.failures.diagnosis import diagnose, recognise
 from loadbay.failures.failure import Failure, Kind, LoadError, Severity, Stage, by_model, errors
-from loadbay.failures.wording import did_you_mean, human_bytes, listed, printable, summary, traceback_text
+from loadbay.failures.wording import (
+    counted,
+    did_you_mean,
+    human_bytes,
+    listed,
+    printable,
+    summary,
+    traceback_text,
+)
 
 __all__ = [
     "Failure",
@@ -11,6 +19,7 @@ __all__ = [
     "Severity",
     "Stage",
     "by_model",
+    "counted",
     "diagnose",
     "did_you_mean",
     "errors",

@@ -49,7 +49,7 @@ def diagnose_chain(chain: Sequence[ChainedError], output: str) -> tuple[Failure,
         best = rule_match(GENERAL_RULES, blamed.summary)
     if best:
         return best.failure(blamed.summary, blamed.text, blamed.frame), best
-    cause, hint = chain[0].summary, "The traceback is in TorchServe's log."
+    cause, hint = chain[0].summary, "The traceback is in the server's log."
     return Failure(Kind.UNKNOWN, f"The load raised {cause}", stage="load", hint=hint, cause=cause), None
 
 

@@ -62,9 +62,8 @@ class Failure:
         # name a URL by `shown`, but a class's exception or a log may quote one whole.
         for name in ("message", "model", "hint", "where", "cause"):
             if text := getattr(self, name):
-                object.__setattr__(
-                    self, name, without_secrets(text.encode(errors="backslashreplace").decode())
-                )
+                encodable = text.encode(errors="backslashreplace").decode()
+                object.__setattr__(self, name, without_secrets(encodable))
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form."""
@@ -98,7 +97,7 @@ def errors(failures: Iterable[Failure]) -> list[Failure]:
 
 
 def by_model(failures: Iterable[Failure]) -> dict[str | None, list[Failure]]:
-    """Gives an empty list for any other name."""
+    """Group failures by their model's name. A name that has none gives an empty list."""
     grouped = defaultdict(list)
     for failure in failures:
         grouped[failure.model].append(failure)

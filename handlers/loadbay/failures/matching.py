@@ -34,7 +34,6 @@ _SOURCE_LINE = re.compile(r'\s{0,40}(?:File "|raise |except |assert |│|-+> \d+
 @dataclass(frozen=True)
 class Match:
     signature: Signature
-    phrase: str
     found: re.Match[str]
 
     @property
@@ -68,7 +67,7 @@ def best_match(text: str) -> Match | None:
     flat = flattened(text)
     for _, signature, phrase in sorted(candidates(words(flat))):
         if found := search(phrase, flat):
-            return Match(signature, phrase, found)
+            return Match(signature, found)
     return None
 
 
@@ -76,18 +75,18 @@ def origin_match(frame: str, summary: str) -> Match | None:
     """Names an exception by the frame that raised it: its file, function and line of source."""
     text = flattened(f"{frame} raised {summary}")
     for signature in ORIGINS:
-        for phrase in signature.phrases.strip().splitlines():
+        for phrase in signature.lines:
             if found := search(phrase, text):
-                return Match(signature, phrase, found)
+                return Match(signature, found)
     return None
 
 
 def rule_match(rules: Iterable[Signature], text: str) -> Match | None:
     """The first match among rows whose lines are regular expressions. `text` must be short."""
     for signature in rules:
-        for pattern in signature.phrases.strip().splitlines():
-            if found := re.search(pattern.strip(), text, re.IGNORECASE):
-                return Match(signature, pattern, found)
+        for pattern in signature.lines:
+            if found := re.search(pattern, text, re.IGNORECASE):
+                return Match(signature, found)
     return None
 
 
@@ -116,10 +115,13 @@ def candidates(present: set[bytes]) -> Iterator[tuple[int, Signature, str]]:
 @cache
 def _index() -> dict[bytes, list[tuple[set[bytes], tuple[int, Signature, str]]]]:
     """Every phrase, keyed by its longest word."""
-    rows = sorted(SIGNATURES, key=lambda row: (-max(row.priority, row.looks_general), not row.looks_general))
-    phrases = [(row, line.strip()) for row in rows for line in row.phrases.strip().splitlines()]
+    phrases = [(row, line) for row in sorted(SIGNATURES, key=_matching_order) for line in row.lines]
     index: dict[bytes, list[tuple[set[bytes], tuple[int, Signature, str]]]] = {}
     for position, (row, phrase) in enumerate(phrases):
         needed = literal_words(phrase)
         index.setdefault(max(needed, key=len), []).append((needed, (position, row, phrase)))
     return index
+
+
+def _matching_order(row: Signature) -> tuple[int, int]:
+    return (-Priority.GENERAL, 0) if row.looks_general else (-row.priority, 1)

@@ -120,7 +120,8 @@ class Names(dict[str, str]):
         super().__init__({key: f"`{value}`" for key, value in details.items()})
         start = max(found.start() - _REACH, 0)
         self._text, self._centre = found.string[start : found.end() + _REACH], found.end() - start
-        self._raised_in = installed[1] if (installed := _INSTALLED.search(frame)) else None
+        installed = _INSTALLED.search(frame)
+        self._raised_in = installed[1] if installed else None
 
     def __missing__(self, key: str) -> str:
         name = self._named(key)

@@ -22,7 +22,7 @@ def network_cause(error: BaseException) -> str:
 
 
 def http_status(error: BaseException) -> int | None:
-    """Where aiohttp, httpx or botocore keep it, in this error or in one of its causes."""
+    """The HTTP status that aiohttp, httpx or botocore put in this error or in one of its causes."""
     for one in _chain(error):
         response = getattr(one, "response", None)
         if isinstance(response, dict):
@@ -43,7 +43,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _s3_code(error: BaseException) -> str:
-    """Such as `ExpiredToken`."""
+    """S3's code for the error, such as `ExpiredToken`."""
     response = getattr(error, "response", None)
     code = str(response.get("Error", {}).get("Code") or "") if isinstance(response, dict) else ""
     return code if code.isalpha() else ""

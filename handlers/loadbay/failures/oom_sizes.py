@@ -39,6 +39,7 @@ _SIZE_PHRASES = (
     "total idle mem {idle_bytes}",
     "anon-rss: {resident_bytes}",
 )
+_SHOWN_SIZES = {"requested_bytes": "requested", "free_bytes": "free", "total_bytes": "total"}
 _TORCH_SETTING = "Set {}=expandable_segments:True (max_split_size_mb:128 where that is unsupported)."
 _MINDSPORE_SETTING = "Raise mempool_block_size in mindspore.set_context, so that the pool is one block."
 # ROCm's text names the CUDA variable, so CUDA comes last.
@@ -64,11 +65,7 @@ def with_sizes(failure: Failure, text: str) -> Failure:
             found.setdefault("reserved_bytes", found["allocated_bytes"] + idle)
         elif "reserved_bytes" in found:
             idle = found["reserved_bytes"] - found["allocated_bytes"]
-    sizes = [
-        f"{human_bytes(found[key])} {word}"
-        for word in ("requested", "free", "total")
-        if (key := f"{word}_bytes") in found
-    ]
+    sizes = [f"{human_bytes(found[key])} {word}" for key, word in _SHOWN_SIZES.items() if key in found]
     message, hint = failure.message, failure.hint
     if failure.kind is Kind.DEVICE_MEMORY and "runtime" not in found:
         remedy = next((remedy for phrase, remedy in _REMEDIES.items() if search(phrase, text)), None)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from itertools import islice
 from traceback import format_exception, format_exception_only
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+from loadbay.failures.phrases import uncoloured
 
 
 def human_bytes(count: float) -> str:
@@ -16,6 +16,11 @@ def human_bytes(count: float) -> str:
             break
         count /= 1024
     return f"{count:.0f} {unit}" if unit == "B" or count >= 100 else f"{count:.1f} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 worker` or `2 workers`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
@@ -43,18 +48,18 @@ def summary(error: BaseException) -> str:
     text = without_secrets("".join(format_exception_only(type(error), error)).strip())
     if "Traceback of TorchScript" in text:
         text = text.splitlines()[-1]
-    line = " ".join(_COLOUR.sub("", text[:2000]).split()).removeprefix("builtins.")
+    line = " ".join(uncoloured(text[:2000]).split()).removeprefix("builtins.")
     return line if len(line) <= 500 else line[:497] + "..."
 
 
 def traceback_text(error: BaseException) -> str:
-    """For the log. Indented, since TorchServe acts on lines that start with `[METRICS]` or `[PID]`."""
+    """The traceback, indented because TorchServe acts on lines that start with `[METRICS]` or `[PID]`."""
     lines = without_secrets("".join(format_exception(error))).splitlines()
     return "".join(f"\n  {printable(line)}" for line in lines)
 
 
 def without_secrets(text: str) -> str:
-    """For text that other programs wrote: takes the user, the password and the query out of each URL."""
+    """Take the user, the password and the query out of each URL in text that another program wrote."""
     if "/" not in text:
         return text
     # A password may hold a slash. What follows the first colon is one unless it is a port.

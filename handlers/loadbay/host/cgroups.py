@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from loadbay.host.system_files import read_or_empty
+
 SELF = Path("/proc/self")
 # The files of the limit and the usage, and the prefix of the statistics that include child groups.
 _MEMORY_FILES = (
@@ -24,18 +26,20 @@ class Limit:
 
 
 def memory_limits(process: Path = SELF) -> Iterator[Limit]:
-    """One for each enclosing group that has a limit. Page cache counts as free, since it is reclaimed."""
+    """Each enclosing group's memory limit. Page cache counts as free, since it is reclaimed."""
     for group in _groups("memory", process):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
-            own = _read(group / limit_file).strip()
+            own = read_or_empty(group / limit_file)
             if not own.isdecimal():
                 continue
-            stats = {key: int(n) for key, n in re.findall(r"(\w+) (\d+)", _read(group / "memory.stat"))}
+            stats = {
+                key: int(n) for key, n in re.findall(r"(\w+) (\d+)", read_or_empty(group / "memory.stat"))
+            }
             # In a container, v1 shows the limit of a parent that is not mounted only here.
             limit = min(int(own), stats.get("hierarchical_memory_limit", _UNLIMITED))
             if limit < _UNLIMITED:
                 cache = stats.get(f"{prefix}active_file", 0) + stats.get(f"{prefix}inactive_file", 0)
-                used = max(0, int(_read(group / usage_file) or 0) - cache)
+                used = max(0, int(read_or_empty(group / usage_file) or 0) - cache)
                 yield Limit(limit, max(0, limit - used))
 
 
@@ -43,7 +47,7 @@ def cpu_limits(process: Path = SELF) -> Iterator[int]:
     """Each enclosing group's quota, rounded up to whole CPUs as Java rounds it."""
     for group in _groups("cpu", process):
         v1 = (group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
-        text = _read(group / "cpu.max") or " ".join(map(_read, v1))
+        text = read_or_empty(group / "cpu.max") or " ".join(map(read_or_empty, v1))
         if quota := re.match(r"(\d+)\s+(\d+)", text):
             yield math.ceil(int(quota[1]) / int(quota[2]))
 
@@ -56,7 +60,7 @@ def in_memory(device: int, process: Path = SELF) -> bool:
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
     """The folders of this process's group and of its parents, as far up as they are mounted."""
-    lines = re.findall(r"^\d+:([^:]*):(.*)$", _read(process / "cgroup"), re.M)
+    lines = re.findall(r"^\d+:([^:]*):(.*)$", read_or_empty(process / "cgroup"), re.M)
     paths = {name: PurePosixPath(path) for names, path in lines for name in names.split(",")}
     for _, _, _, root, mount, *_, kind, _, options in _mounts(process):
         if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
@@ -66,12 +70,5 @@ def _groups(controller: str, process: Path) -> Iterator[Path]:
 
 
 def _mounts(process: Path) -> Iterator[list[str]]:
-    for line in _read(process / "mountinfo").splitlines():
+    for line in read_or_empty(process / "mountinfo").splitlines():
         yield [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in line.split(" ")]
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="surrogateescape")
-    except OSError:
-        return ""

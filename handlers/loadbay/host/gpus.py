@@ -33,7 +33,7 @@ class Gpu:
 
 
 def listed_gpus() -> list[Gpu]:
-    """All of the host's. Device files are no guide: WSL2 has none."""
+    """All of the host's GPUs. Device files cannot list them, since WSL2 has none."""
     try:
         table = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from loadbay.host.system_files import read_or_empty
+
 ROOT = Path("/")
 
 _LIST_SECONDS = 5
@@ -34,7 +36,7 @@ def inventory() -> Inventory:
     counts = [len(_numbered(folder, "neuron_core")) for folder in folders]
     if not counts:
         return Inventory(0, 0)
-    family = _text(folders[0] / "info/architecture/instance_type").lower() or None
+    family = read_or_empty(folders[0] / "info/architecture/instance_type").lower() or None
     if not all(counts):
         return Inventory(len(folders), _listed_cores(), family)
     paired = family in _PAIRED and os.environ.get("NEURON_LOGICAL_NC_CONFIG", "").strip() != "1"
@@ -51,13 +53,13 @@ def host_core_numbers() -> set[int]:
 
 def memory_figures() -> dict[str, int]:
     """The kernel's free and cached memory, and what the driver has handed out. Any may be absent."""
-    lines = re.findall(r"^(MemFree|Cached): +(\d+) kB", _text(ROOT / "proc/meminfo"), re.MULTILINE)
+    lines = re.findall(r"^(MemFree|Cached): +(\d+) kB", read_or_empty(ROOT / "proc/meminfo"), re.MULTILINE)
     names = {"MemFree": "mem_free_bytes", "Cached": "cached_bytes"}
     figures = {names[name]: int(kib) << 10 for name, kib in lines}
     cores = [folder / core for folder in _device_folders() for core in _numbered(folder, "neuron_core")]
     for pool in ("host", "device"):
         # `total` is what is in use now; `present` is only the size of the last change.
-        totals = [_text(core / f"stats/memory_usage/{pool}_mem/total") for core in cores]
+        totals = [read_or_empty(core / f"stats/memory_usage/{pool}_mem/total") for core in cores]
         if used := [int(total) for total in totals if total.isdecimal()]:
             figures[f"neuron_{pool}_bytes"] = sum(used)
     return figures
@@ -73,13 +75,6 @@ def _numbered(folder: Path, prefix: str) -> list[str]:
         return sorted(entry.name for entry in folder.iterdir() if re.fullmatch(rf"{prefix}\d+", entry.name))
     except OSError:
         return []
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
 
 
 @cache  # The first check fills the cache, so that a worker starts no process once its runtime is up.

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from loadbay.host.cgroups import cpu_limits
+from loadbay.host.system_files import read_or_empty
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -24,10 +25,7 @@ def cpu_count() -> int:
 
 def cpu_info() -> str:
     """Linux's description of each CPU. It is empty where that cannot be read."""
-    try:
-        return Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return ""
+    return read_or_empty(Path("/proc/cpuinfo"))
 
 
 def is_amd() -> bool:

@@ -15,7 +15,7 @@ _VARIABLE = re.compile(r"\$\$([^$]{2,})\$\$")
 
 
 def default_properties() -> dict[str, str]:
-    """Those of the file that `torchserve` reads when it is given none."""
+    """The properties in the file that `torchserve` reads when it is given none."""
     return read_properties(Path(os.environ.get("TS_CONFIG_FILE", "config.properties")))
 
 

@@ -17,7 +17,7 @@ def use_threads(count: int) -> None:
 
 
 def inherit_thread_count() -> None:
-    """For a thread that does another's work, in a copy of its context."""
+    """Apply the context's thread count, in a thread that runs with a copy of another's context."""
     import torch
 
     # Asking first makes torch set this thread up, which would otherwise undo the change later.
@@ -28,7 +28,7 @@ def inherit_thread_count() -> None:
 
 @cache
 def _setters() -> list[Callable[[int], object]]:
-    """OpenMP's and MKL's own. `torch.set_num_threads` also resizes pools that other threads are using."""
+    """OpenMP's and MKL's setters. `torch.set_num_threads` would also resize other threads' pools."""
     import torch
 
     with suppress(OSError):

@@ -21,4 +21,5 @@ def minor_release(version: str) -> tuple[int, ...]:
 
 def reported_versions() -> dict[str, str]:
     """The versions that a report gives."""
-    return {name: version for name in _REPORTED if (version := installed(name))}
+    versions = {name: installed(name) for name in _REPORTED}
+    return {name: version for name, version in versions.items() if version}

@@ -11,7 +11,7 @@ from loadbay.models.llm.request_fields import Fields, Fraction, RepetitionPenalt
 from loadbay.models.tasks import fields
 
 MAX_CHOICES = 64
-# The router has read `model`, but not `model_name`. OpenAI's own concern billing, logs or speed.
+# Keys that are ignored. The router reads `model`, and OpenAI's extra keys concern billing, logs or speed.
 BOOKKEEPING = {
     *fields.BOOKKEEPING - {"model_name", "options"},
     *("safety_identifier", "store", "service_tier", "prediction"),

@@ -33,7 +33,7 @@ _OBJECT = {"type": "object"}
 @dataclass(frozen=True)
 class Choices:
     prompts: list[Prompt]
-    """One for each choice, so each of the request's prompts comes `n` times."""
+    """There is one for each choice, so each of the request's prompts appears `n` times."""
     new_reader: Callable[[], Reader] = Reader
 
 
@@ -71,7 +71,7 @@ def _chat(task: TextGeneration, asked: Chat) -> Choices:
     if not tools:
         sampling, new_reader = _formatted(task, asked, sampling, asked.n), Reader
     elif asked.tool_choice and asked.tool_choice.mode == "required":
-        with _about("tools"):
+        with _blaming_parameter("tools"):
             schemas = {one.function.name: _arguments(one) for one in tools}
             grammar = task.vocabulary.call_grammar(schemas, asked.n)
         sampling = _constrained(asked, sampling, grammar)
@@ -130,21 +130,22 @@ def _optional_calls(task: TextGeneration, asked: Chat) -> Grammar | None:
     if not has_tagged_json_calls(response_template):
         raise BadParameter("tools", f"{name}'s own format of calls cannot be kept `strict`. {advice}")
     schemas = {one.function.name: _arguments(one) if one.function.strict else _OBJECT for one in asked.tools}
-    with _about("tools"):
+    with _blaming_parameter("tools"):
         return task.vocabulary.call_grammar(schemas, asked.n, CALL_TAG)
 
 
 def _sampling(task: TextGeneration, asked: Completion | Chat) -> Sampling:
     for key in ("logit_bias", "stop_token_ids"):
-        with _about(key):
+        with _blaming_parameter(key):
             task.check_tokens(getattr(asked, key))
     if asked.min_tokens and asked.stop:
         raise BadParameter("min_tokens", "A `stop` string could end the answer sooner. Send one of the two.")
-    logprobs = (
-        asked.logprobs if isinstance(asked, Completion) else asked.top_logprobs if asked.logprobs else None
-    )
+    if isinstance(asked, Completion):
+        logprobs = asked.logprobs
+    else:
+        logprobs = asked.top_logprobs if asked.logprobs else None
     if logprobs is not None:
-        with _about("logprobs"):
+        with _blaming_parameter("logprobs"):
             task.vocabulary.bytes_of(0)  # If the reply could not spell its tokens, refuse now.
     given = asked.model_fields_set & SamplingParameters.model_fields.keys()
     return replace(task.defaults.sampling, logprobs=logprobs, **{key: getattr(asked, key) for key in given})
@@ -153,7 +154,7 @@ def _sampling(task: TextGeneration, asked: Completion | Chat) -> Sampling:
 def _formatted(task: TextGeneration, asked: Completion | Chat, sampling: Sampling, choices: int) -> Sampling:
     if not (wanted := asked.response_format) or wanted.type == "text":
         return sampling
-    with _about("response_format"):
+    with _blaming_parameter("response_format"):
         grammar = task.vocabulary.json_grammar(
             wanted.json_schema.definition if wanted.json_schema else _OBJECT, choices
         )
@@ -174,13 +175,14 @@ def _prompts(
         raise BadParameter("max_tokens", "`max_completion_tokens` says otherwise. Send one of the two.")
     seeds = [None if asked.seed is None else asked.seed + index for index in range(asked.n)]
     checked = [task.prompt(one, asked.max_completion_tokens or asked.max_tokens, sampling) for one in prompts]
-    if (asked.min_tokens or 0) > (most := min(prompt.max_tokens for prompt in checked)):
+    most = min(prompt.max_tokens for prompt in checked)
+    if (asked.min_tokens or 0) > most:
         raise BadParameter("min_tokens", f"The answer may have at most {most} tokens.")
     return [replace(prompt, sampling=replace(sampling, seed=seed)) for prompt in checked for seed in seeds]
 
 
 @contextmanager
-def _about(param: str) -> Iterator[None]:
+def _blaming_parameter(param: str) -> Iterator[None]:
     try:
         yield
     except BadRequest as error:

@@ -57,16 +57,15 @@ class Retrieval(BaseModel):
             problem = (
                 "This server does not support that" if first["type"] == "extra_forbidden" else first["msg"]
             )
-            raise BadParameter(
-                str(first["loc"][0])[:80], f"{problem.removeprefix('Value error, ')}."
-            ) from None
+            param = str(first["loc"][0])[:80]
+            raise BadParameter(param, f"{problem.removeprefix('Value error, ')}.") from None
 
     @abstractmethod
     def body(self) -> dict[str, Any]:
         """The request as the model's task takes it."""
 
     def _options(self, *names: str) -> dict[str, Any]:
-        """Those that the task reads under the same names."""
+        """The parameters that the task reads under the same names."""
         shared = {"prompt_name", "truncate", "truncation_direction"}
         return {name: value for name, value in self if name in {*shared, *names} and value not in (None, "")}
 
@@ -74,12 +73,13 @@ class Retrieval(BaseModel):
     def _reply(self, result: Any) -> dict[str, Any]: ...
 
     def rewritten(self, name: str, answer: Answer) -> Answer:
-        """Raises `BadParameter` or `InferenceFailure`."""
+        """The model's answer in this route's shape. Raises `BadParameter` or `InferenceFailure`."""
         try:
             reply = {"model": name, **self._reply(orjson.loads(answer.body))}
         except (ValueError, TypeError, LookupError):
             raise InferenceFailure(f"{name} did not answer in the form of the task {self.task}.") from None
-        if (count := answer.headers.get(TOKENS_HEADER, "")).isdecimal():
+        count = answer.headers.get(TOKENS_HEADER, "")
+        if count.isdecimal():
             reply["usage"] = {"prompt_tokens": int(count), "total_tokens": int(count)}
         body = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
         return replace(answer, body=body, media_type="application/json")
@@ -99,7 +99,8 @@ class Embeddings(Retrieval):
         vectors = np.array(result, dtype="<f4")
         if vectors.ndim != 2 or len(vectors) != len(self.input):
             raise ValueError
-        if self.dimensions not in (None, width := vectors.shape[1]):
+        width = vectors.shape[1]
+        if self.dimensions not in (None, width):
             raise BadParameter("dimensions", f"This model's vectors have {width}, and are not shortened.")
         encoded = [
             b64encode(one.tobytes()).decode() if self.encoding_format == "base64" else one for one in vectors
@@ -123,6 +124,7 @@ class Rerank(Retrieval):
 
     def _reply(self, result: Any) -> dict[str, Any]:
         results = [{"index": one["index"], "relevance_score": one["score"]} for one in result[: self.top_n]]
-        for one in results if self.return_documents else ():
-            one["document"] = {"text": self.documents[one["index"]]}
+        if self.return_documents:
+            for one in results:
+                one["document"] = {"text": self.documents[one["index"]]}
         return {"results": results}

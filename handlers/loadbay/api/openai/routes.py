@@ -16,13 +16,7 @@ from loadbay.api.openai.parameters import BadParameter, Chat, Completion, read_p
 from loadbay.api.openai.replies import Streamed, Whole
 from loadbay.api.openai.retrieval import Embeddings, Rerank, Retrieval
 from loadbay.api.pending import Pending, Routed
-from loadbay.api.responses import (
-    bad_request,
-    error_response,
-    json_response,
-    no_route,
-    not_found,
-)
+from loadbay.api.responses import bad_request, error_response, json_response, no_route, not_found
 from loadbay.api.stream import SkipsClass
 from loadbay.api.traffic import NO_MODEL
 from loadbay.failures import listed
@@ -43,12 +37,13 @@ class OpenAI:
         return [name for name in self._models if self._serves(name, tasks)]
 
     def _serves(self, name: str, tasks: Collection[str]) -> bool:
-        """An entry that could not be read may have any task, and its failure is the answer to give."""
+        """An unreadable entry counts as having any task, so that a request is told of its failure."""
         if name not in self._models:
             return False
-        if (slot := self._models[name]).split:
-            return all(self._serves(member, tasks) for member in slot.split)
-        return not slot.spec or slot.spec.task in tasks
+        model = self._models[name]
+        if model.split:
+            return all(self._serves(member, tasks) for member in model.split)
+        return not model.spec or model.spec.task in tasks
 
     def answer(self, call: Call) -> Routed:
         match call.route.split("/", 2)[1:]:
@@ -74,9 +69,11 @@ class OpenAI:
     ) -> Routed:
         name = NO_MODEL
         try:
-            if not isinstance(data := call.request.json(), dict):
+            data = call.request.json()
+            if not isinstance(data, dict):
                 raise BadRequest("The body should be a JSON object.")
-            if not self._serves(named := self._named(task, data, call), [task]):
+            named = self._named(task, data, call)
+            if not self._serves(named, [task]):
                 return name, self._unknown(named, [task])
             name = self._catalog.resolve(named)
             return name, start(name, data, call)
@@ -84,12 +81,14 @@ class OpenAI:
             return name, _describe_error(call, error)
 
     def _named(self, task: str, data: dict[str, Any], call: Call) -> str:
-        if isinstance(name := data.get("model") or next(filter(None, call.names), None), str):
+        name = data.get("model") or next(filter(None, call.names), None)
+        if isinstance(name, str):
             return name
         names = self._names([task])
-        if name or not (name := names[0] if len(names) == 1 else self._catalog.settings.default):
+        default = names[0] if len(names) == 1 else self._catalog.settings.default
+        if name or not default:
             raise BadParameter("model", f"Name a {task} model: {listed(names) or 'none is here'}.")
-        return name
+        return default
 
     def _card(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "loadbay"}

@@ -18,7 +18,7 @@ class Bar:
     load: Load
     left: float
     width: float
-    """Both in percent."""
+    """`left` and `width` are in percent."""
 
 
 def timeline(loads: Iterable[Load]) -> tuple[dict[str, list[Bar]], float]:

@@ -22,7 +22,7 @@ class Segment:
     bytes: int
     left: float
     width: float
-    """Both in percent."""
+    """`left` and `width` are in percent."""
 
 
 def view(report: Report, activities: Sequence[Activity]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def duration(seconds: float | None) -> str:
 
 
 def _failures(report: Report) -> list[dict[str, Any]]:
-    """Errors first. One of the whole archive is also under each model that it stops, and is shown once."""
+    """Every failure, errors first. The archive's failures show once, though each model repeats them."""
     own = [failure for entry in report["models"].values() for failure in entry["failures"]]
     failures = [*report["failures"], *(failure for failure in own if failure["model"] is not None)]
     return sorted(failures, key=lambda one: (one["severity"] != "error", one["kind"] == "upstream_failed"))
@@ -91,5 +91,6 @@ def _segments(weights: Mapping[str, int], limit: int) -> Iterator[Segment]:
         sizes[_NAMED_SEGMENTS:] = [(f"{len(rest)} others", sum(size for _, size in rest))]
     whole, left = max(limit, sum(weights.values())), 0.0
     for name, size in sizes:
-        yield Segment(name, size, left, width := 100 * size / whole)
+        width = 100 * size / whole
+        yield Segment(name, size, left, width)
         left += width

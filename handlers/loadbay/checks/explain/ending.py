@@ -1,4 +1,4 @@
-"""Decides which of the errors that a program may have survived are what its log ends in."""
+"""A program may survive an error that it logs. This decides which such errors ended it."""
 
 import re
 from collections import deque
@@ -40,7 +40,7 @@ class Ending:
             yield occurrence
 
     def errors(self, last_line: int) -> Iterator[Occurrence]:
-        """The exceptions that ended the log or a worker, and the likeliest of the lines that did."""
+        """The exceptions that ended the log or a worker, then its last printed errors merged into one."""
         printed = []
         for one in sorted(self._doubtful, key=lambda one: one.line):
             is_last = one.line + one.reach >= last_line
@@ -62,7 +62,7 @@ class Ending:
 
 
 def _merged(printed: list[Occurrence]) -> Occurrence:
-    """The first that has a kind, quoting the others too, since any of them may say why."""
+    """The first error of a known kind. Its cause quotes the others, since any of them may say why."""
     named = (one for one in printed if one.failure.kind not in (Kind.UNKNOWN, Kind.CRASHED))
     first = next(named, printed[0])
     causes = list(dict.fromkeys(str(one.failure.cause) for one in (first, *printed)))

@@ -32,7 +32,7 @@ _SURVIVED = re.compile(
 
 
 def error_reach(line: str) -> int:
-    """How many lines may follow it in a log that still counts as ending in it. 0 if it is no error."""
+    """How near the end of a log, in lines, this error must be to count. 0 if the line is no error."""
     start = line[:600]
     if _SURE.search(start):
         reach = _SURE_REACH

@@ -12,7 +12,7 @@ _MARKERS = ("Traceback (most", "loadbay: fail", " failed at its ", " failed on a
 
 
 def _blocks(stream: TextIO) -> Iterator[str]:
-    """A line that is longer than a block is split over several."""
+    """The log in blocks of whole lines. A line that is longer than a block is split over several."""
     rest = ""
     while read := stream.read(BLOCK):
         text = rest + read
@@ -23,7 +23,7 @@ def _blocks(stream: TextIO) -> Iterator[str]:
 
 
 def marked_blocks(stream: TextIO) -> Iterator[tuple[str, bool]]:
-    """Each block, and whether it can be skipped. What leads up to an error, or to the end, cannot."""
+    """Each block, and whether it can be skipped. Those just before an error or the end cannot."""
     held: list[tuple[str, bool]] = []
     for block in filter(None, _blocks(stream)):
         held.append((block, _is_quiet(block)))

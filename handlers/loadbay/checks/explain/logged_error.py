@@ -114,7 +114,7 @@ class LoggedError:
                 return None
             reach = self.reach or _EXCEPTION_REACH
         if not match:
-            failure = _unrecognised(chain, is_of_load=not reach)
+            failure = _unrecognised(chain, is_from_load=not reach)
         failure = replace(failure, model=model, rank=source.rank)
         signature = match.signature if match else None
         return Occurrence(failure, evidence, source.archive, self.line, signature, reach)
@@ -130,14 +130,14 @@ class LoggedError:
         return self.reach > 0 and match.priority is Priority.GENERAL
 
 
-def _unrecognised(chain: list[ChainedError], *, is_of_load: bool) -> Failure:
+def _unrecognised(chain: list[ChainedError], *, is_from_load: bool) -> Failure:
     """A guess at the kind, or else `unknown` with the root cause. `chain` starts with the last exception."""
     stated = next((index for index, error in enumerate(chain) if error.handled), len(chain))
     for error in reversed(chain[:stated] or chain[:1]):
         if guess := _guess(error):
             return guess.failure(error.summary, error.text, error.frame)
     root = chain[max(stated - 1, 0)]
-    message = f"The load raised {chain[0].summary}" if is_of_load else _ENDS_IN
+    message = f"The load raised {chain[0].summary}" if is_from_load else _ENDS_IN
     notes = [f"It was raised at {' '.join(root.frame.split())}"] if root.frame else []
     if stated < len(chain):
         notes.insert(0, f"It arose while this was being handled: {chain[-1].summary}.")

@@ -21,7 +21,7 @@ class Occurrence:
     line: int
     signature: Signature | None = None
     reach: int = 0
-    """If the program may have survived it: how many lines may follow in a log that still ends in it."""
+    """For an error that may have been survived: how near the end of the log, in lines, it must be."""
 
     @property
     def is_doubtful(self) -> bool:

@@ -45,7 +45,7 @@ class TracebackReader:
         self._printed: LoggedError | None = None  # a line that reads as an error, until the next is seen
         self._announcement: LoggedError | None = None  # such a line before a traceback, in case that is cut
         self._frames: LoggedError | None = None  # of a traceback whose start is cut off
-        self._own_line = -1  # loadbay's last, whose traceback is of something that it survives
+        self._own_line = -1  # loadbay's last line; a traceback right after it is of a survived error
         self._warning_ends = 0  # a warning that ends in a colon has its text on the next line
 
     @property
@@ -105,7 +105,7 @@ class TracebackReader:
         self._expects_traceback = False
 
     def _end_printed(self, following: str) -> Iterator[Occurrence]:
-        """A line that ends in a colon goes on in the next."""
+        """Yield the pending printed error. If its line ends in a colon, the following line is part of it."""
         printed, self._printed = self._printed, None
         if printed:
             if printed.messages[0].lines[0].endswith(":"):

@@ -89,7 +89,7 @@ class _WorkerStreams:
 
     def _yield_or_hold(self, source: Source, occurrence: Occurrence) -> Iterator[Occurrence]:
         if occurrence.is_doubtful:
-            # While a worker serves, its errors are those of requests. Its Java thread's only follow others.
+            # A serving worker's errors come from requests, and its Java thread only echoes other errors.
             is_serving = source.worker in self._serving and source.model is None
             if source.worker is None or (source.pipe and not is_serving):
                 yield occurrence

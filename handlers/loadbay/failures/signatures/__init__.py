@@ -1,4 +1,7 @@
-"""The table of error signatures, a file for each subject. Among rows of one priority, the first wins."""
+"""The table of error signatures, a file for each subject. Among rows of one priority, the first wins.
+
+Where most rows of a file share a field, such as their kind, the file states it once in a `partial`.
+"""
 
 from loadbay.failures.signatures import (
     crashes,

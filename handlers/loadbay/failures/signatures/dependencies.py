@@ -1,20 +1,20 @@
 """Packages, shared libraries and build tools that are absent."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_dependency_missing = partial(Signature, Kind.DEPENDENCY_MISSING)
+
 ROWS = (
-    Signature(
-        Kind.DEPENDENCY_MISSING,
-        """
-        No module named 'pkg_resources'
-        """,
+    _dependency_missing(
+        "No module named 'pkg_resources'",
         message="The module `pkg_resources` is not installed.",
         hint="Install `setuptools<81`, since later releases drop it, or upgrade {caller}.",
         source="CPython",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         No module named 'mmcv._ext'
         cannot import name '_C' from
@@ -25,18 +25,14 @@ ROWS = (
         source="CPython",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
-        """
-        'NoneType' object has no attribute 'from_pretrained'
-        """,
+    _dependency_missing(
+        "'NoneType' object has no attribute 'from_pretrained'",
         message="transformers has no class for this, since a package that it needs is absent.",
         hint="Install sentencepiece, and restart. If it is there, upgrade transformers.",
         source="transformers",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         libGL.so.1: cannot open shared object
         libgthread * cannot open shared object
@@ -49,8 +45,7 @@ ROWS = (
         "libglib2.0-0.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         libcudart * cannot open shared object
         libcublas * cannot open shared object
@@ -74,8 +69,7 @@ ROWS = (
         "the CUDA and cuDNN that you have, or install that release and add its folder to LD_LIBRARY_PATH.",
         source="glibc's loader, cuDNN, torch, CTranslate2",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         libtorch * cannot open shared object
         libc10 * cannot open shared object
@@ -85,8 +79,7 @@ ROWS = (
         "first, which loads {shared_library}.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         LoadLibrary failed with error 126
         CUDA_PATH is set but CUDA * able to be loaded
@@ -96,8 +89,7 @@ ROWS = (
         "folders on PATH. Importing torch first loads its copies.",
         source="ONNX Runtime",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         DLL load failed
         Can't find dependent libraries
@@ -111,8 +103,7 @@ ROWS = (
         "and this torch. For {shared_library}, the Dependencies tool lists what is missing.",
         source="Windows",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         cannot open shared object file
         Library not loaded
@@ -122,18 +113,16 @@ ROWS = (
         "`ldd` shows what a library needs.",
         source="glibc's loader, dyld",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         Ninja is required to load
         No such file or directory: 'ninja'
         """,
         message="ninja, which builds C++ extensions, is not on PATH.",
-        hint="Run `pip install ninja`, and put the environment's bin folder on TorchServe's PATH.",
+        hint="Run `pip install ninja`, and put the environment's bin folder on the server's PATH.",
         source="torch",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         No such file or directory * nvcc
         CUDA_HOME environment variable is not set
@@ -147,8 +136,7 @@ ROWS = (
         "CUDA_HOME (ROCM_HOME for ROCm).",
         source="torch, DeepSpeed, FlashInfer",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         Failed to find C compiler
         No working C++ compiler found
@@ -163,8 +151,7 @@ ROWS = (
         "the folder of libcuda.so to LIBRARY_PATH.",
         source="torch, the Triton compiler",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         Error building extension
         Unable to JIT load the
@@ -174,8 +161,7 @@ ROWS = (
         "and supports this gcc, delete ~/.cache/torch_extensions, or install a prebuilt one.",
         source="torch, DeepSpeed",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         CUDA Setup failed despite GPU being available
         'NoneType' object has no attribute 'cget_col_row_stats'
@@ -187,29 +173,26 @@ ROWS = (
         "bitsandbytes` shows what it finds. With no GPU, load the model unquantised.",
         source="bitsandbytes, transformers",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         You need to have sentencepiece
         make sure you have sentencepiece installed
         Converting from * Tiktoken failed
         """,
         message="The tokenizer needs a package that is not installed.",
-        hint="Install sentencepiece, protobuf and tiktoken in TorchServe's environment.",
+        hint="Install sentencepiece, protobuf and tiktoken in the server's environment.",
         source="transformers",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         requires accelerate
         accelerate is required
         """,
         message="The package `accelerate` is absent or too old.",
-        hint="Install or upgrade accelerate in TorchServe's environment, and restart.",
+        hint="Install or upgrade accelerate in the server's environment, and restart.",
         source="transformers",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         attempted relative import with no known parent package
         attempted relative import beyond top-level package
@@ -218,8 +201,7 @@ ROWS = (
         hint="An archive's files lie side by side: use absolute imports, such as `from model import Net`.",
         source="CPython",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         Unknown builtin op: {library}
         Unknown type name '__torch__.torch.classes.{library}
@@ -228,8 +210,7 @@ ROWS = (
         hint="Install {library}, and import it before the load.",
         source="TorchScript",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         Triton needs to be installed
         safetensors is not installed
@@ -243,11 +224,10 @@ ROWS = (
         No package metadata was found for
         """,
         message="A package, shared library or build tool is not installed.",
-        hint="Install or upgrade {package} in TorchServe's environment.",
+        hint="Install or upgrade {package} in the server's environment.",
         source="glibc's loader, torch, transformers, DeepSpeed, TorchServe",
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         No module named 'ts.torch_handler
         Unable to load module * make sure it is added to python path
@@ -259,26 +239,22 @@ ROWS = (
         priority=Priority.SYMPTOM,
         looks_general=True,
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
-        """
-        No module named '{module}'
-        """,
+    _dependency_missing(
+        "No module named '{module}'",
         message="The module {module} is not installed.",
-        hint="Install {package} in TorchServe's environment or, if it is your own, add it to the archive. "
+        hint="Install {package} in the server's environment or, if it is your own, add it to the archive. "
         "A pickled model needs the modules of the code that saved it.",
         source="CPython",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.DEPENDENCY_MISSING,
+    _dependency_missing(
         """
         ImportError
         ModuleNotFoundError
         cannot import name
         """,
         message="An import failed.",
-        hint="Install or upgrade {package} in TorchServe's environment. If it is your own code, check that "
+        hint="Install or upgrade {package} in the server's environment. If it is your own code, check that "
         "no other module has its name.",
         source="CPython, transformers",
         priority=Priority.GENERAL,

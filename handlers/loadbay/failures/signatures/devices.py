@@ -1,11 +1,14 @@
 """Accelerators that are absent, or that a build of torch cannot use."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_device_unavailable = partial(Signature, Kind.DEVICE_UNAVAILABLE)
+
 ROWS = (
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
+    _device_unavailable(
         """
         to the MPS backend but it does not have support for that dtype
         BFloat16 is not supported on MPS
@@ -15,8 +18,7 @@ ROWS = (
         hint="Load the model in float16 or float32, or on the CPU.",
         source="torch",
     ),
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
+    _device_unavailable(
         """
         Torch not compiled with * enabled
         not linked with support for * devices
@@ -29,8 +31,7 @@ ROWS = (
         "model again.",
         source="torch",
     ),
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
+    _device_unavailable(
         """
         Attempting to deserialize object on
         don't know how to restore data location
@@ -40,8 +41,7 @@ ROWS = (
         "container's `--gpus` and the build of torch.",
         source="torch",
     ),
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
+    _device_unavailable(
         """
         with arguments from the 'CUDA' backend
         No CUDA GPUs are available
@@ -83,18 +83,14 @@ ROWS = (
         "the code names a device, as `.cuda()` does, change it, and export the model again.",
         source="torch, the CUDA and HIP runtimes, torch_npu, XLA, DeepSpeed, TorchServe",
     ),
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
-        """
-        Expected all tensors to be on the same device
-        """,
+    _device_unavailable(
+        "Expected all tensors to be on the same device",
         message="The model's tensors are on two devices.",
         hint="A trace keeps the device that it was made on: serve it there, or trace it again on the device "
         "that serves it. In your own code, make tensors with `device=x.device`.",
         source="torch",
     ),
-    Signature(
-        Kind.DEVICE_UNAVAILABLE,
+    _device_unavailable(
         """
         CUBLAS_STATUS_NOT_INITIALIZED
         CUDNN_STATUS_NOT_INITIALIZED

@@ -1,11 +1,14 @@
 """Downloads that are refused or interrupted."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Signature
 
+_download_failed = partial(Signature, Kind.DOWNLOAD_FAILED)
+
 ROWS = (
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         CERTIFICATE_VERIFY_FAILED
         certificate verify failed
@@ -20,8 +23,7 @@ ROWS = (
         "SSL_CERT_FILE and REQUESTS_CA_BUNDLE.",
         source="OpenSSL, the JVM, Go, rustls",
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         trying to access a gated repo
         Cannot access gated repo
@@ -35,8 +37,7 @@ ROWS = (
         "may read gated repositories.",
         source="huggingface_hub, transformers",
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         Unable to locate credentials
         Miss environment variables AWS_ACCESS_KEY_ID
@@ -48,8 +49,7 @@ ROWS = (
         "that may list and read the bucket.",
         source="botocore, TorchServe",
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         HTTP Error 429
         Too Many Requests for url
@@ -61,8 +61,7 @@ ROWS = (
         source="urllib, huggingface_hub",
         retryable=True,
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         HTTP Error 404
         HTTP Error 401
@@ -72,8 +71,7 @@ ROWS = (
         hint="Check the URL, or upgrade the package that holds it. Or put the file in the archive.",
         source="urllib",
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         RepositoryNotFoundError
         RevisionNotFoundError
@@ -89,8 +87,7 @@ ROWS = (
         "gated, set HF_TOKEN and accept its terms on the hub. If it is public, remove an expired token.",
         source="huggingface_hub, transformers",
     ),
-    Signature(
-        Kind.DOWNLOAD_FAILED,
+    _download_failed(
         """
         LocalEntryNotFoundError
         OfflineModeIsEnabled

@@ -6,9 +6,7 @@ from loadbay.failures.signatures.signature import Priority, Signature
 ROWS = (
     Signature(
         Kind.ARTIFACT_FORMAT,
-        """
-        invalid load key, 'x1f'
-        """,
+        "invalid load key, 'x1f'",
         message="The file is compressed, and is not a checkpoint itself.",
         hint="Unpack it with tar or gunzip, and load what it holds.",
         source="pickle",
@@ -40,9 +38,7 @@ ROWS = (
     ),
     Signature(
         Kind.ARTIFACT_MISSING,
-        """
-        Can't find 'adapter_config.json'
-        """,
+        "Can't find 'adapter_config.json'",
         message="The path is not a PEFT adapter's folder.",
         hint="Give the folder that holds adapter_config.json, and not a file in it. A whole model is loaded "
         "without PEFT.",
@@ -61,9 +57,7 @@ ROWS = (
     ),
     Signature(
         Kind.ARTIFACT_MISSING,
-        """
-        istream reader failed
-        """,
+        "istream reader failed",
         message="torch could not read the stream that it was given.",
         hint="Check that the model's path exists, and that it is opened in binary mode.",
         source="TorchScript",
@@ -264,9 +258,7 @@ ROWS = (
     ),
     Signature(
         Kind.ARTIFACT_CORRUPT,
-        """
-        Unable to load weights from pytorch checkpoint
-        """,
+        "Unable to load weights from pytorch checkpoint",
         message="The weights could not be read.",
         hint="Copy or download the file again.",
         source="transformers",

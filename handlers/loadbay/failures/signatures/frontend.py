@@ -1,7 +1,11 @@
 """TorchServe itself: its launcher, config.properties, snapshots, model store, archives and workflows."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
+
+_config_invalid = partial(Signature, Kind.CONFIG_INVALID)
 
 ROWS = (
     Signature(
@@ -15,8 +19,7 @@ ROWS = (
         "archive back.",
         source="TorchServe's SnapshotManager",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         because the return value of "com.google.gson.JsonObject.get(String)" is null
         NullPointerException * Model.setModelState
@@ -27,8 +30,7 @@ ROWS = (
         "`runtimeType`.",
         source="TorchServe's Model",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         InvalidSnapshotException
         SnapshotReadException
@@ -40,8 +42,7 @@ ROWS = (
         "config.properties has a `model_snapshot`, check its JSON.",
         source="TorchServe's SnapshotManager and FSSnapshotSerializer",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Failed to bind to address
         java.net.BindException
@@ -55,8 +56,7 @@ ROWS = (
         "`Cannot assign requested address` means that the address is not this host's.",
         source="TorchServe's ModelServer, Netty",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Invalid binding address
         Invalid port number
@@ -68,8 +68,7 @@ ROWS = (
         hint="Write it as `inference_address=http://0.0.0.0:8080`, with nothing after the port.",
         source="TorchServe's Connector",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         env defining visible devices must be integers
         For input string: "GPU-
@@ -80,8 +79,7 @@ ROWS = (
         "container's settings.",
         source="TorchServe's ConfigManager and SystemInfo",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Model store has not been configured
         Workflow store has not been configured
@@ -124,8 +122,7 @@ ROWS = (
         "with --ncs.",
         source="TorchServe's ModelArchive and WorkflowArchive",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         does not match any allowed URL
         Relative path is not allowed in url
@@ -136,8 +133,7 @@ ROWS = (
         "`allowed_urls` in config.properties.",
         source="TorchServe's ArchiveUtils",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         is already registered for model
         Model file already exists
@@ -150,8 +146,7 @@ ROWS = (
         "register it by name and not by URL. A snapshot may have registered it at the start: see --ncs.",
         source="TorchServe's ModelVersionedRefs and ApiUtils",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Model name is not defined
         Model version is not defined
@@ -165,8 +160,7 @@ ROWS = (
         "request.",
         source="TorchServe's ModelArchive",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         InvalidWorkflowException
         InvalidDAGException
@@ -204,8 +198,7 @@ ROWS = (
         "it was still being written.",
         source="Java's zip reader",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Expected only one class
         Expect handle method in class
@@ -300,8 +293,7 @@ ROWS = (
         source="The JVM, Netty",
         retryable=True,
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Invalid Environment Variable
         Token expiration not a valid integer
@@ -315,19 +307,15 @@ ROWS = (
         "file of token authorization needs a writable working directory.",
         source="TorchServe's ConfigManager, the JVM",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        at org.pytorch.serve.snapshot
-        """,
+    _config_invalid(
+        "at org.pytorch.serve.snapshot",
         message="TorchServe failed while it restored a snapshot.",
         hint="Start it with --ncs, or delete logs/config. If config.properties has a `model_snapshot`, "
         "check its JSON.",
         source="TorchServe's stack traces",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         at org.pytorch.serve.util.ConfigManager
         com.google.gson.JsonSyntaxException
@@ -339,8 +327,7 @@ ROWS = (
         source="TorchServe's stack traces",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         OSError: [Errno 98] * address already in use
         Errno 48 * address already in use
@@ -353,28 +340,21 @@ ROWS = (
         "TorchServe's workers count up from `initial_worker_port`, 9000.",
         source="CPython, Docker, TorchServe's worker",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        Invalid configuration: For input string
-        """,
+    _config_invalid(
+        "Invalid configuration: For input string",
         message="TorchServe found other text where a setting needs a whole number.",
         hint="Look for {value} in config.properties and the TS_ variables, and write a bare number there, "
         "with no comment or space after it.",
         source="TorchServe's ModelServer",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        org.yaml.snakeyaml
-        """,
+    _config_invalid(
+        "org.yaml.snakeyaml",
         message="TorchServe could not parse a YAML file.",
         hint="Correct the archive's --config-file, or the workflow's YAML, at the line that the parser "
         "gives, and build the archive again. Tabs and unquoted colons are the usual faults.",
         source="SnakeYAML",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Failed to parse model config
         Failed to parse signature.json
@@ -387,11 +367,8 @@ ROWS = (
         source="TorchServe's ModelArchive and MetricCache",
         priority=Priority.SYMPTOM,
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        Could not create the Java Virtual Machine
-        """,
+    _config_invalid(
+        "Could not create the Java Virtual Machine",
         message="Java refuses one of its options.",
         hint="Correct `vmargs` in config.properties, or JAVA_TOOL_OPTIONS, and check that `java -version` "
         "is 17.",

@@ -4,11 +4,15 @@ Each line is a regular expression, searched in the exception's one-line summary 
 first row that matches wins.
 """
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_signature = partial(Signature, priority=Priority.GENERAL)
+
 ROWS = (
-    Signature(
+    _signature(
         Kind.PERMISSION_DENIED,
         r"""
         Operation not permitted|Access is denied|read-?only database
@@ -19,20 +23,16 @@ ROWS = (
         hint="Give the server's user access to {file}. In a container, check its user, its mounts and its "
         "security profile.",
         source="EPERM, EACCES, EROFS",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.DISK_FULL,
-        r"""
-        \b(ENOSPC|EDQUOT)\b|disk (is )?full|quota exceeded|\bWinError 112\b
-        """,
+        r"\b(ENOSPC|EDQUOT)\b|disk (is )?full|quota exceeded|\bWinError 112\b",
         message="The disk is full.",
         hint="Free some space, or move TMPDIR and HF_HOME to a larger disk.",
         source="ENOSPC, EDQUOT, SQLite",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
-    Signature(
+    _signature(
         Kind.HOST_MEMORY,
         r"""
         Too many open files|fork\b.{0,40}Resource temporarily unavailable|BlockingIOError: \[Errno 11\] Res
@@ -40,32 +40,25 @@ ROWS = (
         message="The process has reached a limit on open files or processes.",
         hint="Raise `ulimit -n` and `ulimit -u`, or the container's --pids-limit.",
         source="EMFILE, ENFILE, EAGAIN",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_MISSING,
-        r"""
-        Stale (NFS )?file handle|Transport endpoint is not connected
-        """,
+        r"Stale (NFS )?file handle|Transport endpoint is not connected",
         message="The mount that holds the file has gone, or the file was replaced on it.",
         hint="Check the mount of {file}, or copy the file to a local disk.",
         source="ESTALE, ENOTCONN",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_CORRUPT,
-        r"""
-        Input/output error
-        """,
+        r"Input/output error",
         message="The storage could not read or write a file.",
         hint="Look in dmesg for faults of the disk or the mount, and copy {file} to another disk.",
         source="EIO",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_MISSING,
         r"""
         \b(Is|Not) a directory|Too many levels of symbolic links|File name too long
@@ -74,19 +67,15 @@ ROWS = (
         message="A path does not lead to the file or folder that is expected.",
         hint="Check {path}: whether it exists, and whether the loader takes a file or a folder.",
         source="ENOENT, EISDIR, ENOTDIR, ELOOP, ENAMETOOLONG, S3",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.CONFIG_INVALID,
-        r"""
-        Address already in use|Cannot assign requested address
-        """,
+        r"Address already in use|Cannot assign requested address",
         message="An address is taken, or is not this host's.",
         hint="Stop the process that holds {port} (`ss -ltnp` shows it), or choose another address.",
         source="EADDRINUSE, EADDRNOTAVAIL",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.DOWNLOAD_FAILED,
         r"""
         Network is unreachable|No route to host|Name or service not known|getaddrinfo failed|\bgaierror\b
@@ -100,20 +89,16 @@ ROWS = (
         hint="Check that {host} can be reached (DNS, the proxy, credentials), or download the files "
         "beforehand and load them by their path.",
         source="The errnos of sockets, and HTTP clients' exceptions",
-        priority=Priority.GENERAL,
         retryable=True,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_MEMORY,
-        r"""
-        \bResourceExhaustedError\b
-        """,
+        r"\bResourceExhaustedError\b",
         message="The device has too little free memory.",
         hint="Check what else holds {device}, or use a smaller dtype or model.",
         source="TensorFlow, Paddle",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.DEPENDENCY_MISSING,
         r"""
         command not found|\bsh: (\d+: )?\S+: not found|executable file not found|\bbad interpreter\b
@@ -122,20 +107,16 @@ ROWS = (
         message="A program or package is not installed.",
         hint="Install it in the server's environment, and check that PATH leads there.",
         source="Shells, importlib, setuptools",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_CORRUPT,
-        r"""
-        \b(UnpicklingError|SafetensorError|DataLossError|LZMAError|zlib\.error|message\.DecodeError)\b
-        """,
+        r"\b(UnpicklingError|SafetensorError|DataLossError|LZMAError|zlib\.error|message\.DecodeError)\b",
         message="A file could not be decoded.",
         hint="Copy or download {file} again, and compare its size with the original's. If they agree, it is "
         "of another format than this loader reads.",
         source="pickle, safetensors, TensorFlow, lzma, zlib, protobuf",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.CONFIG_INVALID,
         r"""
         ^(omegaconf|hydra|configparser|tomllib|toml|ruamel)\.[\w.]+:|\b(Config(uration)?Error|HFValidationError):
@@ -143,6 +124,5 @@ ROWS = (
         message="A config file or setting is not valid.",
         hint="Correct {setting}. If it worked before, the installed release may not know it.",
         source="Config parsers",
-        priority=Priority.GENERAL,
     ),
 )

@@ -69,9 +69,7 @@ BY_WORDING = (
     ),
     _guess(
         Kind.META_TENSOR,
-        r"""
-        \bmeta\W{1,2}(tensor|device)|device\W{1,8}(type\W{1,3})?meta\b
-        """,
+        r"\bmeta\W{1,2}(tensor|device)|device\W{1,8}(type\W{1,3})?meta\b",
         "a tensor was never filled",
         "Load every parameter and buffer before the model is moved or used.",
     ),
@@ -155,9 +153,7 @@ BY_WORDING = (
     ),
     _guess(
         Kind.TIMEOUT,
-        r"""
-        Timeout(Error|Expired|Exception)?:|timed out|deadline.exceeded|WORKER TIMEOUT
-        """,
+        r"Timeout(Error|Expired|Exception)?:|timed out|deadline.exceeded|WORKER TIMEOUT",
         "a wait outlasted its limit",
         "Raise the limit, or find what the load waits for, such as a download or a lock.",
     ),
@@ -212,9 +208,7 @@ BY_WORDING = (
     ),
     _guess(
         Kind.CRASHED,
-        r"""
-        (^|\d )Aborted\b|Abort trap|Floating point exception|Assertion `.{0,300}' failed
-        """,
+        r"(^|\d )Aborted\b|Abort trap|Floating point exception|Assertion `.{0,300}' failed",
         "native code ended the process",
         "Load the model alone under `python -X faulthandler`, and check its extensions' builds.",
     ),
@@ -235,33 +229,25 @@ BY_PLACE = (
     ),
     _guess(
         Kind.ARTIFACT_CORRUPT,
-        r"""
-        \b(zipfile|tarfile|gzip|pickle|serialization|npyio)(\.py|[/\\]).* raised
-        """,
+        r"\b(zipfile|tarfile|gzip|pickle|serialization|npyio)(\.py|[/\\]).* raised",
         "a file is truncated or damaged",
         _DAMAGE,
     ),
     _guess(
         Kind.DOWNLOAD_FAILED,
-        r"""
-        (\b(urllib3?|requests|httpx|botocore)[/\\]|\b(ssl|file_download)\.py|in _?download\w*).* raised
-        """,
+        r"(\b(urllib3?|requests|httpx|botocore)[/\\]|\b(ssl|file_download)\.py|in _?download\w*).* raised",
         "a download failed",
         _NETWORK,
     ),
     _guess(
         Kind.DEVICE_UNAVAILABLE,
-        r"""
-        torch[/\\](cuda|xpu|mps)[/\\].* raised|assert torch\.cuda\.is_available.* raised
-        """,
+        r"torch[/\\](cuda|xpu|mps)[/\\].* raised|assert torch\.cuda\.is_available.* raised",
         "the device is absent or cannot be used",
         "Check the driver, the visible devices and the build of torch.",
     ),
     _guess(
         Kind.ARTIFACT_MISSING,
-        r"""
-        assert .{0,60}(exists|is_?file|is_?dir)\(.* raised AssertionError
-        """,
+        r"assert .{0,60}(exists|is_?file|is_?dir)\(.* raised AssertionError",
         "a file or folder is absent",
         "Check the path that this line tests.",
     ),
@@ -276,9 +262,7 @@ BY_PLACE = (
     ),
     _guess(
         Kind.CONFIG_INVALID,
-        r"""
-        (config\w*\.py|\b(config|cfg|environ)\[).* raised (KeyError|ValueError|AssertionError)
-        """,
+        r"(config\w*\.py|\b(config|cfg|environ)\[).* raised (KeyError|ValueError|AssertionError)",
         "a config lacks a setting, or has a wrong one",
         "Compare the model's config with one that works with this release.",
     ),

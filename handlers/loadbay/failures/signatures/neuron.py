@@ -1,13 +1,17 @@
 """AWS Neuron. Its exceptions give a status number; only the native lines say what ran out."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
 _NEURON = {"runtime": "neuron"}
 _NO_CORES = {**_NEURON, "cores": "unavailable"}
 
+_signature = partial(Signature, source="AWS Neuron", details=_NEURON)
+
 ROWS = (
-    Signature(
+    _signature(
         Kind.HOST_MEMORY,
         """
         Failed to alloc HOST memory
@@ -18,11 +22,9 @@ ROWS = (
         message="The Neuron runtime ran out of pinned host memory.",
         hint="It needs contiguous pages, which can run out while much memory is free. Use fewer workers, or "
         "restart the host.",
-        source="AWS Neuron",
         retryable=True,
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_MEMORY,
         """
         Failed to alloc DEVICE memory
@@ -31,10 +33,8 @@ ROWS = (
         """,
         message="The Neuron device has too little free memory.",
         hint="Spread the models over more cores, or compile them for a smaller batch or sequence.",
-        source="AWS Neuron",
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         NeuronCore(s) not available
@@ -44,10 +44,9 @@ ROWS = (
         hint="neuron-ls shows which. Keep the workers of all archives, times NEURON_RT_NUM_CORES, within the "
         "host's cores, and restart the worker. An existing handler needs `isolate: false`, to share the "
         "worker's cores.",
-        source="AWS Neuron",
         details=_NO_CORES,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         NRT_EXEC_NC_BUSY
@@ -57,11 +56,9 @@ ROWS = (
         """,
         message="The NeuronCore is busy.",
         hint="Give each worker its own cores with NEURON_RT_NUM_CORES.",
-        source="AWS Neuron",
         retryable=True,
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         No neuron device available
@@ -82,10 +79,8 @@ ROWS = (
         message="No working Neuron device or driver was found.",
         hint="Install aws-neuronx-dkms and pass /dev/neuron* to the container. After a hardware error, "
         "replace the instance.",
-        source="AWS Neuron",
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         NRT_LOAD_NOT_ENOUGH_NC
@@ -95,10 +90,8 @@ ROWS = (
         """,
         message="The model was compiled for more NeuronCores than this worker has.",
         hint="Raise NEURON_RT_NUM_CORES, or compile for fewer cores.",
-        source="AWS Neuron",
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         NRT_UNSUPPORTED_NEFF_VERSION
@@ -110,10 +103,8 @@ ROWS = (
         """,
         message="The Neuron compiler, runtime and driver do not agree.",
         hint="Install them from one SDK release, and compile for this instance family.",
-        source="AWS Neuron",
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEPENDENCY_MISSING,
         """
         Unknown builtin op: neuron
@@ -121,10 +112,8 @@ ROWS = (
         """,
         message="The model is compiled for Neuron, whose operators are not registered.",
         hint="Install and import torch_neuron (inf1) or torch_neuronx before the load.",
-        source="AWS Neuron",
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.HOST_MEMORY,
         """
         status=4 message
@@ -133,12 +122,11 @@ ROWS = (
         """,
         message="A Neuron allocation failed; the runtime did not say whether on the host or the device.",
         hint="Look for `Failed to alloc` in the runtime's log, and use fewer workers or models.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
         retryable=True,
         details={**_NEURON, "memory": "unknown"},
     ),
-    Signature(
+    _signature(
         Kind.TIMEOUT,
         """
         status=5 message
@@ -146,46 +134,33 @@ ROWS = (
         """,
         message="The Neuron runtime timed out.",
         hint="If it happens again, look for a hardware fault in dmesg.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
         retryable=True,
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
-        """
-        Could not load the model status=2
-        """,
+        "Could not load the model status=2",
         message="The Neuron runtime rejected the compiled model.",
         hint="Most often the compiler is newer than the runtime: install both from one SDK release. "
         "Otherwise compile it for this instance family.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_FORMAT,
-        """
-        NRT_INVALID
-        """,
+        "NRT_INVALID",
         message="The Neuron runtime rejected the compiled model or its inputs.",
         hint="Compile it for this instance family, and call it with the shapes it was traced with.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
-        details=_NEURON,
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
-        """
-        Neuron Runtime could not be initialized
-        """,
+        "Neuron Runtime could not be initialized",
         message="The Neuron runtime could not start.",
         hint="Check with neuron-ls that the device is there and that its cores are free.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
         details=_NO_CORES,
     ),
-    Signature(
+    _signature(
         Kind.UNKNOWN,
         """
         Could not load the model status
@@ -193,8 +168,6 @@ ROWS = (
         """,
         message="The Neuron runtime failed.",
         hint="The runtime's own lines in the log say why.",
-        source="AWS Neuron",
         priority=Priority.SYMPTOM,
-        details=_NEURON,
     ),
 )

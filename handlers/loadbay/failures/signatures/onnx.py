@@ -1,20 +1,21 @@
 """ONNX Runtime's errors as it loads a model. Those that other libraries share are with their subjects."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Signature
 
+_signature = partial(Signature, source="ONNX Runtime")
+
 ROWS = (
-    Signature(
+    _signature(
         Kind.CONFIG_INVALID,
-        """
-        you are required to explicitly set the providers parameter
-        """,
+        "you are required to explicitly set the providers parameter",
         message="This ONNX Runtime needs its providers to be listed.",
         hint='Pass `providers=["CPUExecutionProvider"]`, or CUDA\'s, to InferenceSession, or upgrade '
         "onnxruntime.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         Asked to use CUDAExecutionProvider * but the available execution providers are
@@ -24,7 +25,7 @@ ROWS = (
         hint="Uninstall onnxruntime, and then install onnxruntime-gpu alone.",
         source="Optimum, ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         ONNX Runtime only guarantees support for models stamped with official released
@@ -32,9 +33,8 @@ ROWS = (
         """,
         message="The model has a newer opset than this ONNX Runtime reads.",
         hint="Upgrade onnxruntime, or export the model with a lower `opset_version`.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.DEPENDENCY_MISSING,
         """
         Fatal error * is not a registered function/op
@@ -43,9 +43,8 @@ ROWS = (
         message="The model uses an operator that this ONNX Runtime does not know.",
         hint="Upgrade onnxruntime, export the model with standard operators, or register their library in "
         "your own `class`.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         NOT_IMPLEMENTED * Could not find an implementation for
@@ -54,9 +53,8 @@ ROWS = (
         message="ONNX Runtime has no kernel for one of the model's operators, in its type and opset, on this "
         "device.",
         hint="Export the model in float32 or with another `opset_version`, or upgrade onnxruntime.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_MISSING,
         """
         External data path does not exist
@@ -64,9 +62,8 @@ ROWS = (
         """,
         message="The model's file, or a file of its external data, does not exist.",
         hint="Keep the files of external data beside the model, under the names that they were saved with.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_CORRUPT,
         """
         External initializer * are out of bounds or can not be read in full
@@ -75,18 +72,14 @@ ROWS = (
         """,
         message="The model's file, or a file of its external data, is truncated or damaged.",
         hint="Copy or export the files again, and compare their sizes with the originals'.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_FORMAT,
-        """
-        External data path * escapes model directory
-        """,
+        "External data path * escapes model directory",
         message="The model's external data is outside its folder.",
         hint="Put the files of external data beside the model, as files and not as links.",
-        source="ONNX Runtime",
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_FORMAT,
         """
         ONNXRuntimeError * INVALID_GRAPH
@@ -101,7 +94,7 @@ ROWS = (
         hint="Export it again. onnx.checker.check_model(path, full_check=True) shows the same fault.",
         source="ONNX Runtime, onnx",
     ),
-    Signature(
+    _signature(
         Kind.DEVICE_UNAVAILABLE,
         """
         Failed to create CUDAExecutionProvider
@@ -109,6 +102,5 @@ ROWS = (
         """,
         message="ONNX Runtime could not start its CUDAExecutionProvider.",
         hint="Install the CUDA and cuDNN releases that onnxruntime-gpu was built for, or set `device: cpu`.",
-        source="ONNX Runtime",
     ),
 )

@@ -1,10 +1,14 @@
 """Errors whose text says nothing, named by the line that raised them: `FILE ... SOURCE raised ERROR`."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_signature = partial(Signature, priority=Priority.GENERAL)
+
 ROWS = (
-    Signature(
+    _signature(
         Kind.PARALLELISM,
         """
         torch/distributed/rendezvous.py * raised
@@ -14,9 +18,8 @@ ROWS = (
         message="The ranks could not form a group.",
         hint="Check that the rendezvous port is free, and that every rank can reach MASTER_ADDR.",
         source="torch",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.PERMISSION_DENIED,
         """
         os.getlogin * raised OSError
@@ -26,9 +29,8 @@ ROWS = (
         hint="Set USER, or add the user to the image's /etc/passwd. `os.getlogin` also needs a terminal: use "
         "`getpass.getuser`.",
         source="CPython",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         configuration_auto.py * raised KeyError
@@ -39,9 +41,8 @@ ROWS = (
         hint="Upgrade transformers to the `transformers_version` in the model's config.json. If no release "
         "has this type, import the package that registers it, or set `trust_remote_code`.",
         source="transformers",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_FORMAT,
         """
         load_state_dict * raised KeyError
@@ -55,9 +56,8 @@ ROWS = (
         "`load_state_dict`. Otherwise use the key that holds the weights, or check that this is the right "
         "file.",
         source="torch",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.ARTIFACT_CORRUPT,
         """
         pickle_module.load * raised EOFError
@@ -69,9 +69,8 @@ ROWS = (
         hint="Copy or download it again, and compare its size with the original's. It may be a Git LFS "
         "pointer.",
         source="torch, tarfile",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         import_ir_module * raised RuntimeError
@@ -81,9 +80,8 @@ ROWS = (
         hint="Most often another release exported it: load it with that release or a later one, or export "
         "it again with this one.",
         source="TorchScript",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         unpickler.load * raised TypeError
@@ -94,9 +92,8 @@ ROWS = (
         message="The pickle's objects do not fit the classes that are installed.",
         hint="Install the releases of Python and of the packages that saved it. Then save a state_dict.",
         source="pickle",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         transformers_modules * in __init__ * raised AttributeError
@@ -108,9 +105,8 @@ ROWS = (
         hint="Install the `transformers_version` in the model's config.json, or fetch the model's latest "
         "code.",
         source="transformers",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         packages * in <module> * raised AttributeError
@@ -120,9 +116,8 @@ ROWS = (
         hint="Most often {package} does not fit this Python, or another package: run `pip check`, and "
         "upgrade or pin them together.",
         source="CPython",
-        priority=Priority.GENERAL,
     ),
-    Signature(
+    _signature(
         Kind.VERSION_MISMATCH,
         """
         transformers/modeling_utils.py * in post_init * raised TypeError
@@ -136,6 +131,5 @@ ROWS = (
         "in the model's config.json, and upgrade torch with it. Otherwise check the arguments of "
         "`from_pretrained`.",
         source="transformers",
-        priority=Priority.GENERAL,
     ),
 )

@@ -42,9 +42,7 @@ ROWS = (
     ),
     Signature(
         Kind.ARTIFACT_FORMAT,
-        """
-        UnicodeDecodeError: 'ascii' codec can't decode byte
-        """,
+        "UnicodeDecodeError: 'ascii' codec can't decode byte",
         message="The file is a pickle from Python 2, or text that is read as ASCII.",
         hint='If torch.load or pickle.load raised this, pass `encoding="latin1"`, and save it again. For '
         'a text file, open it with `encoding="utf-8"`.',
@@ -132,9 +130,7 @@ ROWS = (
     ),
     Signature(
         Kind.DEPENDENCY_MISSING,
-        """
-        Can't get attribute '{name}' on <module
-        """,
+        "Can't get attribute '{name}' on <module",
         message="The file is a pickle that needs {name}, which its module does not have here.",
         hint="Use the code or package release that saved it, or save a state_dict or TorchScript.",
         source="pickle",

@@ -1,11 +1,14 @@
 """Ranks that cannot split a model, or cannot reach each other."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_parallelism = partial(Signature, Kind.PARALLELISM)
+
 ROWS = (
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         peer access is not supported between these two devices
         cudaErrorPeerAccessUnsupported
@@ -15,17 +18,13 @@ ROWS = (
         hint="Set NCCL_P2P_DISABLE=1. `nvidia-smi topo -p2p r` shows the pairs that can.",
         source="CUDA, NCCL",
     ),
-    Signature(
-        Kind.PARALLELISM,
-        """
-        Duplicate GPU detected
-        """,
+    _parallelism(
+        "Duplicate GPU detected",
         message="Two ranks are on one GPU.",
         hint="Start no more ranks than there are GPUs, and call `torch.cuda.set_device(LOCAL_RANK)` in each.",
         source="NCCL",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         server socket has failed to listen
         DistNetworkError * address already in use
@@ -36,8 +35,7 @@ ROWS = (
         "`rdzv-endpoint`.",
         source="torch",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         initialize the default process group twice
         parallel group is already initialized
@@ -46,8 +44,7 @@ ROWS = (
         hint="Form it only once, or destroy it first. Give each engine its own process.",
         source="torch, Megatron",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         doesn't have NCCL built in
         use_libuv was requested
@@ -57,8 +54,7 @@ ROWS = (
         hint="On Windows, macOS or a CPU, use the `gloo` backend, and set USE_LIBUV=0.",
         source="torch",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         divisible by * mp_size
         divisible by * tp_size
@@ -85,8 +81,7 @@ ROWS = (
         "attention heads, and to the count that a split checkpoint was saved for.",
         source="DeepSpeed, Megatron",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         Error initializing torch.distributed
         Default process group has not been initialized
@@ -104,8 +99,7 @@ ROWS = (
         "port.",
         source="torch, NCCL",
     ),
-    Signature(
-        Kind.PARALLELISM,
+    _parallelism(
         """
         NCCL error
         ncclSystemError

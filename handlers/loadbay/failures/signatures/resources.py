@@ -3,6 +3,14 @@
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_USE_LESS_MEMORY = (
+    "Lower minWorkers and maxWorkers, set `load: lazy` on some models, or give the host more memory."
+)
+_GIVE_ACCESS = (
+    "Give the server's user access to {file} and its folder (a mount keeps the host's owner), or "
+    "point TMPDIR, HF_HOME or LOG_LOCATION at a writable folder."
+)
+
 ROWS = (
     Signature(
         Kind.DISK_FULL,
@@ -25,9 +33,7 @@ ROWS = (
     ),
     Signature(
         Kind.DEVICE_MEMORY,
-        """
-        out of resource: shared memory
-        """,
+        "out of resource: shared memory",
         message="A kernel needs more on-chip shared memory than this GPU has.",
         hint="This is not /dev/shm. Lower the kernel's block size or `num_stages`, or choose another "
         "attention backend.",
@@ -62,9 +68,7 @@ ROWS = (
     ),
     Signature(
         Kind.PERMISSION_DENIED,
-        """
-        cannot enable executable stack as shared object requires
-        """,
+        "cannot enable executable stack as shared object requires",
         message="The C library refuses a library that asks for an executable stack.",
         hint="Upgrade {package}, or run `patchelf --clear-execstack` on {shared_library}. glibc refuses "
         "these since 2.41.",
@@ -92,8 +96,7 @@ ROWS = (
         insufficient memory for the Java Runtime
         """,
         message="The host ran out of memory.",
-        hint="Lower minWorkers and maxWorkers, set `load: lazy` on some models, or give the "
-        "host more memory.",
+        hint=_USE_LESS_MEMORY,
         source="torch, NumPy, libstdc++, glibc, MindSpore",
         retryable=True,
     ),
@@ -180,17 +183,14 @@ ROWS = (
         Cannot allocate memory
         """,
         message="The host ran out of memory.",
-        hint="Lower minWorkers and maxWorkers, set `load: lazy` on some models, or give the "
-        "host more memory.",
+        hint=_USE_LESS_MEMORY,
         source="CPython, errno",
         priority=Priority.GENERAL,
         retryable=True,
     ),
     Signature(
         Kind.HOST_MEMORY,
-        """
-        System out of memory
-        """,
+        "System out of memory",
         message="The worker ran out of memory.",
         hint="Lower minWorkers and maxWorkers. TorchServe says this of a GPU's memory too.",
         source="TorchServe",
@@ -229,9 +229,7 @@ ROWS = (
     ),
     Signature(
         Kind.PERMISSION_DENIED,
-        """
-        cannot cache function * no locator available
-        """,
+        "cannot cache function * no locator available",
         message="Numba has no folder where it may write its cache.",
         hint="Point NUMBA_CACHE_DIR, or HOME, at a writable folder.",
         source="Numba",
@@ -258,9 +256,7 @@ ROWS = (
     ),
     Signature(
         Kind.PERMISSION_DENIED,
-        """
-        No usable temporary directory found
-        """,
+        "No usable temporary directory found",
         message="The process has no temp folder that it may write.",
         hint="Mount a writable folder at /tmp, or point TMPDIR at one. A full disk does this too.",
         source="CPython",
@@ -280,8 +276,7 @@ ROWS = (
         Call to * failed Permission denied
         """,
         message="The worker may not read or write a file that it needs.",
-        hint="Give the server's user access to {file} and its folder (a mount keeps the host's owner), or "
-        "point TMPDIR, HF_HOME or LOG_LOCATION at a writable folder.",
+        hint=_GIVE_ACCESS,
         source="errno, Java NIO, NCCL",
     ),
     Signature(
@@ -291,8 +286,7 @@ ROWS = (
         Read-only file system
         """,
         message="The worker may not read or write a file that it needs.",
-        hint="Give the server's user access to {file} and its folder (a mount keeps the host's owner), or "
-        "point TMPDIR, HF_HOME or LOG_LOCATION at a writable folder.",
+        hint=_GIVE_ACCESS,
         source="errno",
         priority=Priority.GENERAL,
     ),

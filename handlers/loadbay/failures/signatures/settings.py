@@ -1,21 +1,21 @@
 """Config files and settings that a library refuses."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Signature
 
+_config_invalid = partial(Signature, Kind.CONFIG_INVALID)
+
 ROWS = (
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        Invalid device string: 'cuda:None'
-        """,
+    _config_invalid(
+        "Invalid device string: 'cuda:None'",
         message="The handler built a CUDA device from a `gpu_id` of None.",
         hint="TorchServe gave the worker no GPU. Use the CPU when `gpu_id` is None. If it should have one, "
         "see `Number of GPUs` in the log, and `number_of_gpu`.",
         source="torch",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         trust_remote_code=True to
         contains custom code which must be executed
@@ -25,8 +25,7 @@ ROWS = (
         "transformers may have the model built in.",
         source="transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         Unrecognized model in
         Unrecognized model identifier in
@@ -36,27 +35,20 @@ ROWS = (
         "or add `model_type` to it. A recent model may need a newer transformers.",
         source="transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        Unrecognized configuration class
-        """,
+    _config_invalid(
+        "Unrecognized configuration class",
         message="The Auto class does not serve this kind of model.",
         hint="Use the Auto class or task that the model's card gives, or upgrade transformers.",
         source="transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
-        """
-        config file at * is not a valid JSON file
-        """,
+    _config_invalid(
+        "config file at * is not a valid JSON file",
         message="A config file is not JSON.",
         hint="If {file} holds weights, pass its folder instead. Otherwise correct or download it again: it "
         "may be a Git LFS pointer or a web page.",
         source="transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         provide an offload_folder
         need an offload_dir
@@ -66,8 +58,7 @@ ROWS = (
         hint="Use a smaller dtype or free some memory, or pass `offload_folder`.",
         source="accelerate, transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         is not supported for * bit * models
         is not supported for quantized model
@@ -79,8 +70,7 @@ ROWS = (
         "library makes the call, upgrade transformers, accelerate and bitsandbytes together.",
         source="transformers, accelerate",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         does not support Flash Attention
         does not support an attention implementation
@@ -90,8 +80,7 @@ ROWS = (
         hint='Set `attn_implementation="eager"`, or upgrade transformers.',
         source="transformers",
     ),
-    Signature(
-        Kind.CONFIG_INVALID,
+    _config_invalid(
         """
         checkpoint type is not supported
         validation error for * Config

@@ -29,6 +29,10 @@ class Signature:
     source: str  # the libraries that print these texts
     _: KW_ONLY
     priority: Priority = Priority.SPECIFIC
-    looks_general: bool = False  # a symptom that also matches a general row, and so is tried first
+    looks_general: bool = False  # a general row matches this symptom too, so it is tried before those
     retryable: bool = False
     details: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def lines(self) -> list[str]:
+        return [line.strip() for line in self.phrases.strip().splitlines()]

@@ -1,11 +1,14 @@
 """Packages, libraries and files whose releases do not fit together."""
 
+from functools import partial
+
 from loadbay.failures.failure import Kind
 from loadbay.failures.signatures.signature import Priority, Signature
 
+_version_mismatch = partial(Signature, Kind.VERSION_MISMATCH)
+
 ROWS = (
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         No module named 'imp'
         cannot import name * from 'collections'
@@ -18,17 +21,13 @@ ROWS = (
         "written for.",
         source="CPython",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        LoraConfig.__init__() got an unexpected keyword argument
-        """,
+    _version_mismatch(
+        "LoraConfig.__init__() got an unexpected keyword argument",
         message="A newer peft saved the adapter.",
         hint="Upgrade peft, or remove {name} from adapter_config.json.",
         source="PEFT",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         invalid ELF header
         wrong ELF class
@@ -43,16 +42,13 @@ ROWS = (
     ),
     Signature(
         Kind.DEVICE_UNAVAILABLE,
-        """
-        module 'torch._C' has no attribute '_cuda_setDevice'
-        """,
+        "module 'torch._C' has no attribute '_cuda_setDevice'",
         message="This build of torch has no support for CUDA.",
         hint="With a GPU, install a CUDA build of torch. Without one, remove the call of "
         "`torch.cuda.set_device`.",
         source="torch",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         Arguments for call are not valid * Serialized
         expected ident but found
@@ -67,18 +63,14 @@ ROWS = (
         hint="Load it with the release that exported it or a later one, or export it again with this one.",
         source="TorchScript, torch.export",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        Could not import module * Are this object's requirements defined correctly
-        """,
+    _version_mismatch(
+        "Could not import module * Are this object's requirements defined correctly",
         message="transformers could not import one of its own classes.",
         hint="The first error in the traceback says why. Most often torchvision, or flash-attn, was built "
         "for another torch: reinstall them together.",
         source="transformers",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         numpy.dtype size changed
         numpy.ndarray size changed
@@ -93,8 +85,7 @@ ROWS = (
         "works). If NumPy is already 1.x, upgrade it instead.",
         source="NumPy, torch",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         module 'numpy' has no attribute
         cannot import name * from 'numpy
@@ -106,8 +97,7 @@ ROWS = (
         "`exceptions`, upgrade numpy.",
         source="NumPy",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         Descriptors cannot * be created directly
         Couldn't build proto file into descriptor pool
@@ -119,8 +109,7 @@ ROWS = (
         "uses it. For a missing name or a newer gencode, upgrade protobuf.",
         source="protobuf",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         cannot import name 'packaging' from 'pkg_resources'
         module 'distutils' has no attribute 'version'
@@ -131,8 +120,7 @@ ROWS = (
         "`distutils.version`, install `setuptools==59.5.0`.",
         source="setuptools, TorchServe",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         version GLIBCXX * not found
         version CXXABI * not found
@@ -142,27 +130,20 @@ ROWS = (
         "old copy in a conda environment often hides the system's.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        version GLIBC * not found
-        """,
+    _version_mismatch(
+        "version GLIBC * not found",
         message="This system's C library is too old for a compiled package.",
         hint="Use a newer base image, or install an older release of {package}, or build it from source "
         "here.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        cannot allocate memory in static TLS block
-        """,
+    _version_mismatch(
+        "cannot allocate memory in static TLS block",
         message="A library was loaded too late to get its thread-local storage.",
         hint="Put {shared_library} in LD_PRELOAD, or import its package first.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         undefined symbol * libnvJitLink
         undefined symbol: __nvJitLink
@@ -178,17 +159,13 @@ ROWS = (
         "reinstall torch with its nvidia-* packages.",
         source="glibc's loader, torch",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        undefined symbol: iJIT_NotifyEvent
-        """,
+    _version_mismatch(
+        "undefined symbol: iJIT_NotifyEvent",
         message="MKL is too new for this build of torch.",
         hint="Install `mkl==2024.0`, or torch from its wheel.",
         source="glibc's loader",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         CUDA version * does not match the version torch was compiled with
         detected CUDA version * mismatches the version
@@ -198,8 +175,7 @@ ROWS = (
         "for the one that `nvcc -V` shows.",
         source="torch, DeepSpeed",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         Transformers does not recognize this architecture
         rope_scaling must be a dictionary with
@@ -212,8 +188,7 @@ ROWS = (
         "config.json or later. A model that comes with its own code needs `trust_remote_code`.",
         source="transformers, tokenizers",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         upgrade torch to at least
         PyTorch >= * is required but found
@@ -222,8 +197,7 @@ ROWS = (
         hint="Upgrade torch, to 2.6 for .bin weights. Or use safetensors, or an older transformers.",
         source="transformers",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         object has no attribute 'sp_model'
         ChatGLMTokenizer object has no attribute 'tokenizer'
@@ -233,8 +207,7 @@ ROWS = (
         hint="Fetch the model's latest code, or install transformers 4.33.",
         source="transformers",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         load_state_dict() got an unexpected keyword argument 'assign'
         unexpected keyword argument 'weights_only'
@@ -245,8 +218,7 @@ ROWS = (
         hint="Upgrade to torch 2.1 or later.",
         source="torch",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         No module named 'torch._six'
         No module named 'torchvision.transforms.functional_tensor'
@@ -261,8 +233,7 @@ ROWS = (
         hint="Upgrade {caller}, or go back to an older {package}.",
         source="torch, torchvision, huggingface_hub, Pillow",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         cannot import name * from 'transformers.file_utils
         cannot import name * from 'transformers.modeling_utils
@@ -289,8 +260,7 @@ ROWS = (
         "upgrade transformers.",
         source="transformers, DeepSpeed",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         module 'torch' has no attribute
         module 'torch.{part}' has no attribute
@@ -322,17 +292,13 @@ ROWS = (
         "the package's name does this too.",
         source="CPython",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        'Version' object has no attribute 'major'
-        """,
+    _version_mismatch(
+        "'Version' object has no attribute 'major'",
         message="The package `packaging` is too old.",
         hint="Upgrade packaging.",
         source="packaging",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         FieldInfo object has no attribute 'required'
         PydanticImportError
@@ -342,18 +308,14 @@ ROWS = (
         hint="Upgrade the package that uses it (deepspeed from 0.11.2 works), or install `pydantic<2`.",
         source="pydantic, DeepSpeed",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
-        """
-        model_service_worker.py: error: unrecognized arguments
-        """,
+    _version_mismatch(
+        "model_service_worker.py: error: unrecognized arguments",
         message="The worker's arguments reached a parser that does not know them.",
         hint="Most often the handler, or a module that it imports, calls argparse's `parse_args()`: remove "
         "that, or pass it `[]`. Otherwise reinstall torchserve, whose frontend and worker differ.",
         source="TorchServe",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         maximum supported version for reading is
         kMaxSupportedFileFormatVersion
@@ -370,8 +332,7 @@ ROWS = (
         "with the installed one.",
         source="torch, TorchScript, transformers, tokenizers, pickle, ONNX Runtime",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         operator torchvision::nms does not exist
         No such operator torchvision
@@ -382,8 +343,7 @@ ROWS = (
         hint="Install the pair together, from one index: torch 2.N goes with torchvision 0.(N+15).",
         source="torchvision",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         undefined symbol
         Symbol not found * Expected in
@@ -396,8 +356,7 @@ ROWS = (
         "compile it here with `pip install --no-build-isolation --no-cache-dir`.",
         source="glibc's loader, NumPy, torch, DeepSpeed",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         is required for a normal functioning of this module
         Dynamo is not supported on Python
@@ -417,8 +376,7 @@ ROWS = (
         "lists the conflicts.",
         source="transformers, DeepSpeed, TorchServe",
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         __init__() got an unexpected keyword argument
         from_pretrained() got an unexpected keyword argument
@@ -432,8 +390,7 @@ ROWS = (
         source="CPython",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         cannot import name * from * site-packages
         cannot import name * from * dist-packages
@@ -443,8 +400,7 @@ ROWS = (
         source="CPython",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         KeyError: 'llama'
         KeyError: 'mistral'
@@ -465,8 +421,7 @@ ROWS = (
         source="transformers",
         priority=Priority.GENERAL,
     ),
-    Signature(
-        Kind.VERSION_MISMATCH,
+    _version_mismatch(
         """
         has no attribute 'get_default_device'
         has no attribute 'register_pytree_node'

@@ -6,9 +6,7 @@ from loadbay.failures.signatures.signature import Signature
 ROWS = (
     Signature(
         Kind.WEIGHTS_MISMATCH,
-        """
-        Target modules * not found in the base model
-        """,
+        "Target modules * not found in the base model",
         message="The adapter names layers that the base model lacks.",
         hint="Load it on the base model that its adapter_config.json names, or correct `target_modules`.",
         source="PEFT",

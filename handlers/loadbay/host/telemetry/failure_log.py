@@ -10,7 +10,7 @@ log = logging.getLogger("loadbay")
 
 
 def log_failures(failures: Iterable[Failure]) -> None:
-    """One JSON line each, which `loadbay explain` and log collectors read."""
+    """Log each failure as a line of JSON, which `loadbay explain` and log collectors read."""
     for failure in failures:
         level = logging.ERROR if failure.severity == "error" else logging.WARNING
         log.log(level, "loadbay: failure %s", json.dumps(failure.to_dict()))

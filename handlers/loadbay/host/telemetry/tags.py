@@ -41,7 +41,8 @@ def tagged(text: str) -> str:
     """The text, with the tag on each line that lacks it. It is unchanged in a worker of one rank."""
     if _rank is None:
         return text
-    tag = f"[rank{_rank} {model}]: " if (model := subject.get()) else f"[rank{_rank}]: "
+    model = subject.get()
+    tag = f"[rank{_rank} {model}]: " if model else f"[rank{_rank}]: "
     return "".join(line if f"[rank{_rank}" in line else tag + line for line in text.splitlines(True))
 
 

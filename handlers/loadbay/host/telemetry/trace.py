@@ -95,13 +95,15 @@ def _profiled(name: str, file: TraceFile) -> Iterator[None]:
     import torch
     from torch.profiler import ProfilerActivity, profile, record_function
 
-    # To profile CUDA would create its context.
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_initialized()]
+    activities = [ProfilerActivity.CPU]
+    if torch.cuda.is_initialized():  # Otherwise profiling CUDA would create its context.
+        activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities, record_shapes=True) as profiler, record_function(name):
         yield
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            profiler.export_chrome_trace(str(exported := Path(scratch, "trace.json")))
+            exported = Path(scratch, "trace.json")
+            profiler.export_chrome_trace(str(exported))
             file.add_profile(exported.read_text(errors="replace"))
     except (OSError, RuntimeError, ValueError) as error:
         log.warning("loadbay: a profile of %s is left out of the trace: %s", name, summary(error))

@@ -57,7 +57,9 @@ def _checked(name: str, wanted: Input, value: Any) -> torch.Tensor:
         )
         sent = f"{value.dtype} {list(value.shape)}" if isinstance(value, torch.Tensor) else "another value"
         raise BadRequest(f"The model was compiled for `{name}` as {wanted.dtype} [{sizes}], not {sent}.")
-    layouts = [torch.contiguous_format] + [torch.channels_last] * (value.dim() == 4)
+    layouts = [torch.contiguous_format]
+    if value.dim() == 4:
+        layouts.append(torch.channels_last)
     for layout in layouts:
         tensor = value.contiguous(memory_format=layout)
         if all(

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 
 def asks_for_gpu(spec: ModelSpec) -> bool:
-    """Whether or not its backend can use one."""
+    """The config asks for a GPU, whether or not the backend can use one."""
     wanted = spec.wanted_device
     return wanted.startswith("cuda") or (wanted == "auto" and spec.deployment.device_type == "gpu")
 
 
 def takes_any_gpu(spec: ModelSpec) -> bool:
-    """The config leaves the choice to TorchServe."""
+    """The config leaves the choice to the server."""
     return spec.wanted_device == "auto" and spec.deployment.device_type != "cpu"
 
 
@@ -30,12 +30,12 @@ def demands_gpu(spec: ModelSpec) -> bool:
 
 
 def accepts_gpu(spec: ModelSpec) -> bool:
-    """The model runs on the GPU that TorchServe assigns, if any."""
+    """The model runs on the GPU that the server assigns, if any."""
     return takes_any_gpu(spec) and backend_for(spec).uses_gpus(spec)
 
 
 def on_gpu(spec: ModelSpec) -> bool:
-    """Without `deviceType`, TorchServe gives a worker GPUs wherever it finds them."""
+    """Whether the model will run on a GPU. Without `deviceType`, a worker gets one if the host has any."""
     return demands_gpu(spec) or (has_gpus() and torch_has_cuda() and accepts_gpu(spec))
 
 
@@ -64,7 +64,7 @@ def check_gpu(spec: ModelSpec) -> Iterator[Failure]:
 
 
 def absent_gpu(spec: ModelSpec, visible: int) -> Iterator[Failure]:
-    """For a model that is to run on a GPU, on a host where this many are visible."""
+    """Check that the model's GPU is among the `visible` ones, and that torch can use it."""
     count = min(visible, spec.deployment.gpus_per_worker or visible)
     if not count:
         problem, fix = "no GPU is visible", "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
@@ -87,7 +87,7 @@ def absent_gpu(spec: ModelSpec, visible: int) -> Iterator[Failure]:
 
 
 def refuse_neuron_core(spec: ModelSpec) -> Failure:
-    """For a model with `device: neuron:N` whose backend cannot use a NeuronCore."""
+    """The failure for a model with `device: neuron:N` whose backend cannot use a NeuronCore."""
     return Failure(
         Kind.CONFIG_INVALID,
         f"`device` is {spec.wanted_device}, but {spec.path} is not compiled for Neuron.",

@@ -11,19 +11,24 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loadbay.failures import Failure, Kind, LoadError, errors
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.aoti import PackageIndex, read_package
 from loadbay.files.formats.exported import NoProgram, ProgramIndex, read_program
 from loadbay.files.formats.file_faults import fault, sound_format
-from loadbay.files.formats.identify import COPY_AGAIN, Format, identify
-from loadbay.files.formats.torchscript import DamagedArchive
-from loadbay.files.formats.zips import OverLimit
+from loadbay.files.formats.identify import Format, identify
 from loadbay.files.stamps import identity, until_changed
 from loadbay.host.processors import cpu_info
 from loadbay.host.versions import installed, minor_release
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import asks_for_gpu, check_gpu, refuse_neuron_core
-from loadbay.models.backends.files import failing_at_load, saved_in_training_mode, saved_without_data
+from loadbay.models.backends.files import (
+    failing_at_load,
+    model_file,
+    raise_errors,
+    reading_headers,
+    saved_in_training_mode,
+    saved_without_data,
+)
 from loadbay.models.backends.operators import installed_providers, only_foreign, unregistered
 
 if TYPE_CHECKING:
@@ -85,12 +90,10 @@ class Export(Backend):
 
         with failing_at_load(), _reading(spec) as path, path.open("rb") as file:
             if package := read_package(path):
-                if failures := errors(_package_faults(spec, package)):
-                    raise LoadError(*failures)
+                raise_errors(_package_faults(spec, package))
                 return Package(path, package)
             index = read_program(file)
-            if failures := errors(_faults(spec, index)):
-                raise LoadError(*failures)
+            raise_errors(_faults(spec, index))
             for module in installed_providers(index.operators):
                 import_module(module)
             return load_program(file, index.tensors if _mappable(index) else {}, device)
@@ -98,34 +101,26 @@ class Export(Backend):
     def measure(self, module: Any, device: torch.device) -> Counter[torch.device]:
         from loadbay.models.backends.aoti import Package
 
-        return (
-            Counter({device: module.bytes})
-            if isinstance(module, Package)
-            else super().measure(module, device)
-        )
+        if isinstance(module, Package):
+            return Counter({device: module.bytes})
+        return super().measure(module, device)
 
 
 @contextmanager
 def _reading(spec: ModelSpec) -> Iterator[Path]:
     """The model's file. What is wrong with its headers becomes a `LoadError`."""
-    if spec.file is None:
-        raise LoadError(fault(spec, Kind.CONFIG_INVALID, "`path` is missing.", "Name a .pt2 file."))
+    path = model_file(spec, "a .pt2 file")
     try:
-        if (found := sound_format(spec, spec.file, spec.path)) not in (Format.EXPORTED, Format.OVERSIZED):
-            message = f"{spec.path} is {found.value}, not {Format.EXPORTED.value}."
-            hint = "Remove `backend`." if found is Format.TORCHSCRIPT else _EXPORT
-            raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, message, hint))
-        yield spec.file
-    except DamagedArchive as error:
-        message = f"{spec.path} is damaged: {error}."
-        raise LoadError(fault(spec, Kind.ARTIFACT_CORRUPT, message, COPY_AGAIN)) from error
+        with reading_headers(spec, "call torch.export.load on it"):
+            if (found := sound_format(spec, path, spec.path)) not in (Format.EXPORTED, Format.OVERSIZED):
+                message = f"{spec.path} is {found.value}, not {Format.EXPORTED.value}."
+                hint = "Remove `backend`." if found is Format.TORCHSCRIPT else _EXPORT
+                raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, message, hint))
+            yield path
     except NoProgram as error:
         message = f"{spec.path} holds neither an exported graph nor a compiled model named `model`."
         hint = f"{_EXPORT} Or load it in your own `class`."
         raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, message, hint)) from error
-    except OverLimit as error:
-        hint = "If the file is sound, call torch.export.load on it in your own `class`."
-        raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, f"{spec.path} {error}.", hint)) from error
 
 
 @until_changed
@@ -141,7 +136,7 @@ def _is_package(spec: ModelSpec) -> bool:
 
 
 def _package_faults(spec: ModelSpec, index: PackageIndex) -> Iterator[Failure]:
-    """Its machine code would end the worker on a CPU that lacks the instructions."""
+    """Check that the package suits this CPU, since an unknown instruction would end the worker."""
     if index.device != "cpu" or asks_for_gpu(spec):
         message = (
             f"{spec.path} is an AOTInductor package for {index.device[:20]}. Those serve on the CPU only."

@@ -22,7 +22,7 @@ _EXPORT_AGAIN = "Export it again: trace it on the device that serves it, or scri
 
 
 def devices_in(sources: list[bytes], saved_on: Iterable[str]) -> list[str]:
-    """The CPU counts only in a file that knows no other device. Elsewhere, it was named on purpose."""
+    """The devices that the code names. The CPU counts only in a file that has no other device."""
     found = (one for source in sources for one in _ACCELERATOR.findall(source))
     if accelerators := sorted({(named or called).decode() for named, called in found}):
         return accelerators
@@ -36,7 +36,7 @@ def only_gpu(named: list[str]) -> int | None:
 
 
 def warn_of_devices(spec: ModelSpec, named: list[str]) -> Iterator[Failure]:
-    """Only the loaded module shows whether `forward` reaches that code."""
+    """This only warns, since it takes the loaded module to tell whether `forward` reaches that code."""
     if named and (outcome := _outcome(spec, named)):
         message = f"The code in {spec.path} names the device {listed(named, 3)}, {outcome}."
         yield replace(fault(spec, Kind.DEVICE_UNAVAILABLE, message, _EXPORT_AGAIN), severity="warning")

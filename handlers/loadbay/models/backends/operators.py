@@ -58,7 +58,7 @@ def installed_provider(namespace: str) -> str | None:
 
 
 def installed_providers(namespaces: Iterable[str]) -> list[str]:
-    return [module for space in namespaces if (module := installed_provider(space))]
+    return list(filter(None, map(installed_provider, namespaces)))
 
 
 def unregistered(spec: ModelSpec, operators: Mapping[str, str]) -> Iterator[Failure]:
@@ -67,7 +67,7 @@ def unregistered(spec: ModelSpec, operators: Mapping[str, str]) -> Iterator[Fail
         if providers(space) and not installed_provider(space):
             package = " or ".join(providers(space))
             message = f"{spec.path} calls {operator}, from {package}, which is not installed."
-            hint = f"Install the {package} that was built for this torch, in TorchServe's environment."
+            hint = f"Install the {package} that was built for this torch, in the server's environment."
             yield fault(spec, Kind.DEPENDENCY_MISSING, message, hint, operator=operator)
         elif not providers(space) and not spec.class_:
             message = f"{spec.path} calls {operator}, which is not one of torch's own operators."

@@ -33,7 +33,7 @@ class Processing:
 
 
 def read_processing(spec: ModelSpec) -> Processing:
-    """For weights that come without code. Only an image processor or a chat template needs transformers."""
+    """Read the settings beside a model file. Image processors and chat templates need transformers."""
     from loadbay.models.backends.settings import tokenizing
 
     found = Processing(read_settings(spec))

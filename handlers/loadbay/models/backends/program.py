@@ -83,7 +83,8 @@ def _forward(program: Any, exported: Any) -> Callable[..., Any]:
         except TypeError as error:
             raise BadRequest(f"The model's inputs are {', '.join(names)}: {error}.") from None
         args, kwargs = tuple(given.values())[: len(positional)], {name: given[name] for name in named}
-        if len(values := tree_leaves((args, kwargs))) != len(examples):
+        values = tree_leaves((args, kwargs))
+        if len(values) != len(examples):
             raise BadRequest(f"The model takes {len(examples)} values, not {len(values)}.")
         if not any(isinstance(arg, Mapping) for arg in given.values()):  # whose keys may come in any order
             for (name, example), value in zip(examples, values, strict=True):

@@ -10,17 +10,23 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from loadbay.failures import Failure, Kind, LoadError, errors
+from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.file_faults import fault, sound_format
-from loadbay.files.formats.identify import COPY_AGAIN, Format, identify
-from loadbay.files.formats.torchscript import DamagedArchive, Index, read_index
+from loadbay.files.formats.identify import Format, identify
+from loadbay.files.formats.torchscript import Index, read_index
 from loadbay.files.formats.training_mode import in_torchscript
-from loadbay.files.formats.zips import OverLimit
 from loadbay.files.stamps import identity, until_changed
 from loadbay.host.versions import installed, minor_release
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import asks_for_gpu
-from loadbay.models.backends.files import failing_at_load, saved_in_training_mode, saved_without_data
+from loadbay.models.backends.files import (
+    failing_at_load,
+    model_file,
+    raise_errors,
+    reading_headers,
+    saved_in_training_mode,
+    saved_without_data,
+)
 from loadbay.models.backends.named_devices import devices_in, only_gpu, refuse_absent_device, warn_of_devices
 from loadbay.models.backends.operators import foreign_operators, installed_providers, unregistered
 
@@ -93,8 +99,7 @@ class TorchScript(Backend):
         with failing_at_load(), _reading(spec) as path, path.open("rb") as file:
             index = read_index(file)
             summary = _summarise(index)
-            if failures := errors(_faults(spec, summary)):
-                raise LoadError(*failures)
+            raise_errors(_faults(spec, summary))
             for module in installed_providers(summary.operators):
                 import_module(module)
             mapped = _mapped(file, index, device) if summary.mappable else None
@@ -116,20 +121,13 @@ def _mapped(file: BinaryIO, index: Index, device: torch.device) -> Any:
 @contextmanager
 def _reading(spec: ModelSpec) -> Iterator[Path]:
     """The model's TorchScript file. What is wrong with its headers becomes a `LoadError`."""
-    if spec.file is None:
-        raise LoadError(fault(spec, Kind.CONFIG_INVALID, "`path` is missing.", "Name a TorchScript file."))
-    try:
-        found = sound_format(spec, spec.file, spec.path)
+    path = model_file(spec, "a TorchScript file")
+    with reading_headers(spec, "call torch.jit.load on it"):
+        found = sound_format(spec, path, spec.path)
         if found not in (Format.TORCHSCRIPT, Format.OVERSIZED):
             message = f"{spec.path} is {found.value}, not TorchScript."
             raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, message, _OTHER_FORMAT.get(found, _EXPORT)))
-        yield spec.file
-    except DamagedArchive as error:
-        message = f"{spec.path} is damaged: {error}."
-        raise LoadError(fault(spec, Kind.ARTIFACT_CORRUPT, message, COPY_AGAIN)) from error
-    except OverLimit as error:
-        hint = "If the file is sound, call torch.jit.load on it in your own `class`."
-        raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, f"{spec.path} {error}.", hint)) from error
+        yield path
 
 
 def _named_devices(spec: ModelSpec) -> list[str]:

@@ -59,7 +59,8 @@ class Neuron(Backend):
     def features(self, spec: ModelSpec) -> set[str]:
         if compiled := compiled_for_neuron(spec.file):
             return {"torchscript", package_for(spec), *installed_providers(compiled.operators)}
-        return other.features(spec) if (other := self._other_backend(spec)) else {"torchscript"}
+        other = self._other_backend(spec)
+        return other.features(spec) if other else {"torchscript"}
 
     def load_context(self, spec: ModelSpec) -> AbstractContextManager[None]:
         return placed(spec)
@@ -98,7 +99,8 @@ class Neuron(Backend):
 
     def _other_backend(self, spec: ModelSpec) -> Backend | None:
         """A class that has a NeuronCore for files of its own may still have an ordinary model at `path`."""
-        return None if (backend := backend_for_file(spec)) is self else backend
+        backend = backend_for_file(spec)
+        return None if backend is self else backend
 
 
 def _not_compiled(spec: ModelSpec) -> list[Failure]:

@@ -25,7 +25,7 @@ class Compiled:
 
 
 def compiled_for_neuron(path: Path | None) -> Compiled | None:
-    """None for any other file. Also None for an unreadable one, which the model's check reports."""
+    """What a Neuron file holds. None for any other file, or an unreadable one, which the check reports."""
     try:
         return _read(path) if path and path.is_file() else None
     except (*ZIP_ERRORS, OverLimit):
@@ -36,11 +36,8 @@ def compiled_for_neuron(path: Path | None) -> Compiled | None:
 def _read(path: Path) -> Compiled | None:
     with path.open("rb") as file:
         archive = open_zip(file)
-        code = {
-            name: entry
-            for entry in archive.infolist()
-            if (name := entry.filename.partition("/")[2]).startswith("code/") and name.endswith(".py")
-        }
+        files = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        code = {name: one for name, one in files.items() if name.startswith("code/") and name.endswith(".py")}
         if sum(entry.file_size for entry in code.values()) > _MOST_CODE_BYTES:
             return None
         sources = [archive.open(entry).read(entry.file_size + 1) for entry in code.values()]

@@ -41,7 +41,7 @@ def core_index(device: object) -> int | None:
 
 
 def worker_cores(document: Document) -> WorkerCores:
-    """Raises `ValueError` for a variable that the runtime would refuse."""
+    """The cores that each worker takes. Raises `ValueError` for a variable that the runtime refuses."""
     if visible := _operators_value(VISIBLE_CORES):
         given, workers = _core_range(visible), document.deployment.workers
         share = len(given) if workers.is_guess else max(1, len(given) // workers.count)
@@ -67,8 +67,9 @@ def _claim_share(given: range, count: int) -> range:
     """The first run of cores that no other worker has locked. The locks end with the process."""
     folder = make_private(Path(tempfile.gettempdir(), f"loadbay-{os.getuid()}"), "neuron-cores")
     for first in range(given.start, given.stop - count + 1, count):
+        share = range(first, first + count)
         with suppress(BlockingIOError), ExitStack() as locks:
-            for core in (share := range(first, first + count)):
+            for core in share:
                 lock = locks.enter_context((folder / str(core)).open("ab"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             _locks.push(locks.pop_all())

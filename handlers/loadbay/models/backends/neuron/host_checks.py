@@ -22,7 +22,7 @@ def check_package(spec: ModelSpec) -> Iterator[Failure]:
         hint = f"Compile it again with {package_of(family)}, or serve it on {_INSTANCES[package]}."
         yield fault(spec, Kind.ARTIFACT_FORMAT, f"{needs}, and this host is {family}.", hint, **details)
     elif not find_spec(package):
-        hint = f"Install {package.replace('_', '-')} from AWS's Neuron index, in TorchServe's environment."
+        hint = f"Install {package.replace('_', '-')} from AWS's Neuron index, in the server's environment."
         message = f"{needs}, and that package is not installed."
         yield fault(spec, Kind.DEPENDENCY_MISSING, message, hint, **details)
 

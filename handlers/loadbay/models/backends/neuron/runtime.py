@@ -43,16 +43,18 @@ def placed(spec: ModelSpec) -> Iterator[None]:
     if spec.wanted_device != "none":
         reserve(spec.document)
     package = import_module(package_for(spec))
-    with _placing, _on_core(package, spec, core := _core_for(spec)):
-        _thread.inside, _thread.core = True, core
+    with _placing:
+        _thread.core = _core_for(spec)
+        _thread.inside = True
         try:
-            yield
+            with _on_core(package, spec, _thread.core):
+                yield
         finally:
             _thread.inside = False
 
 
 def move_weights(module: Any) -> None:
-    """Call it inside `placed`. Separated weights would otherwise be copied to the core on every call."""
+    """Move separated weights to the core, or every call would copy them. Call this inside `placed`."""
     if _thread.core is None:
         return
     for trace in module.modules():  # A file may wrap several.

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loadbay.failures import Failure, LoadError, errors
+from loadbay.failures import Failure, LoadError
 from loadbay.files.formats.identify import Format, identify
 from loadbay.models.backends.base import Backend, Estimate
-from loadbay.models.backends.files import failing_at_load, saved_in_training_mode
+from loadbay.models.backends.files import failing_at_load, raise_errors, saved_in_training_mode
 from loadbay.models.backends.onnx import runtime
 from loadbay.models.backends.onnx.files import check_external_data, external_files, graph_of, total_bytes
 from loadbay.models.backends.onnx.task_fit import check_fit
@@ -74,19 +74,16 @@ class Onnx(Backend):
         from loadbay.models.backends.onnx.task_sessions import session_class
 
         with failing_at_load():
-            if failures := errors([*runtime.check_provider(spec), *_faults(spec)]):
-                raise LoadError(*failures)
+            raise_errors([*runtime.check_provider(spec), *_faults(spec)])
             graph, size = graph_of(spec), total_bytes(spec)
         return session_class(spec.task)(runtime.open_session(spec.file, device), graph, device, size)
 
     def measure(self, module: Any, device: torch.device) -> Counter[torch.device]:
         from loadbay.models.backends.onnx.session import Session
 
-        return (
-            Counter({device: module.bytes})
-            if isinstance(module, Session)
-            else super().measure(module, device)
-        )
+        if isinstance(module, Session):
+            return Counter({device: module.bytes})
+        return super().measure(module, device)
 
 
 def _faults(spec: ModelSpec) -> Iterator[Failure]:

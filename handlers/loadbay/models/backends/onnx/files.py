@@ -12,8 +12,8 @@ from loadbay.files.formats.file_faults import fault, sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, FAILED_TRANSFERS, Format, by_first_bytes
 from loadbay.files.formats.onnx import Graph, read_graph
 from loadbay.files.formats.protobuf import DamagedMessage
-from loadbay.files.formats.zips import OverLimit
 from loadbay.files.stamps import until_changed
+from loadbay.models.backends.files import model_file, reading_headers
 
 if TYPE_CHECKING:
     from loadbay.config import ModelSpec
@@ -25,24 +25,22 @@ _SAVE_AGAIN = (
 
 
 def graph_of(spec: ModelSpec) -> Graph:
-    """What is wrong with the file becomes a `LoadError`."""
+    """The model's graph. A fault in its file raises `LoadError`."""
     path = _path(spec)
     if (found := sound_format(spec, path, spec.path)) not in (Format.ONNX, Format.OTHER):
         hint = "Point `path` at the .onnx file." if found is Format.FOLDER else "Remove `backend`."
         raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, f"{spec.path} is {found.value}, not ONNX.", hint))
     try:
-        return _graph(path)
+        with reading_headers(spec, "give it to onnxruntime.InferenceSession"):
+            return _graph(path)
     except DamagedMessage as error:
         what = "is truncated or damaged" if found is Format.ONNX else "is damaged, or is not ONNX"
         message = f"{spec.path} {what}: {error}."
         raise LoadError(fault(spec, Kind.ARTIFACT_CORRUPT, message, COPY_AGAIN)) from error
-    except OverLimit as error:
-        hint = "If the file is sound, give it to onnxruntime.InferenceSession in your own `class`."
-        raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, f"{spec.path} {error}.", hint)) from error
 
 
 def external_files(spec: ModelSpec) -> list[Path]:
-    """Those that the model may use, whether or not they exist."""
+    """The files of external data that the model may use, whether or not they exist."""
     path = _path(spec)
     return [path.parent / name for name in graph_of(spec).external if not _leaves_folder(path, name)]
 
@@ -58,13 +56,13 @@ def check_external_data(spec: ModelSpec, graph: Graph) -> Iterator[Failure]:
 
 
 def _fault_of(spec: ModelSpec, name: str, needed: int) -> Failure | None:
-    file, keeps = _path(spec).parent / name, f"{spec.path} keeps weights in {name[:200]}"
+    file, lead = _path(spec).parent / name, f"{spec.path} keeps weights in {name[:200]}"
     if _leaves_folder(_path(spec), name):
         hint = "Replace the link with the file itself." if _is_plain(name) else _SAVE_AGAIN
-        return fault(spec, Kind.ARTIFACT_FORMAT, f"{keeps}, which leads out of its folder.", hint, file=name)
+        return fault(spec, Kind.ARTIFACT_FORMAT, f"{lead}, which leads out of its folder.", hint, file=name)
     if not file.is_file():
         hint = "Put that file beside the model, under that name. In an archive, it must be packed too."
-        return fault(spec, Kind.ARTIFACT_MISSING, f"{keeps}, which is missing.", hint, file=name)
+        return fault(spec, Kind.ARTIFACT_MISSING, f"{lead}, which is missing.", hint, file=name)
     with file.open("rb") as content:
         found = by_first_bytes(content)
     if (size := file.stat().st_size) < needed:
@@ -72,12 +70,12 @@ def _fault_of(spec: ModelSpec, name: str, needed: int) -> Failure | None:
             f"is {found.value}" if found in FAILED_TRANSFERS else f"has {size:,} of its {needed:,} bytes"
         )
         hint = FAILED_TRANSFERS.get(found, COPY_AGAIN)
-        return fault(spec, Kind.ARTIFACT_CORRUPT, f"{keeps}, which {problem}.", hint, file=name)
+        return fault(spec, Kind.ARTIFACT_CORRUPT, f"{lead}, which {problem}.", hint, file=name)
     return None
 
 
 def _leaves_folder(model: Path, name: str) -> bool:
-    """As in ONNX Runtime, a link may lead to where the model's own link does, as in Hugging Face's cache."""
+    """ONNX Runtime also allows the folder that the model's own link leads to, as in the hub's cache."""
     if not _is_plain(name):
         return True
     real = Path(os.path.realpath(model.parent / name))
@@ -89,9 +87,7 @@ def _is_plain(name: str) -> bool:
 
 
 def _path(spec: ModelSpec) -> Path:
-    if spec.file is None:
-        raise LoadError(fault(spec, Kind.CONFIG_INVALID, "`path` is missing.", "Name an .onnx file."))
-    return spec.file
+    return model_file(spec, "an .onnx file")
 
 
 @until_changed

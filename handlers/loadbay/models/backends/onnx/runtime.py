@@ -73,8 +73,9 @@ def check_support(spec: ModelSpec, graph: Graph) -> Iterator[Failure]:
 
 
 def _check_version(spec: ModelSpec, domain: str | None, version: int) -> Iterator[Failure]:
-    """Of a domain's opset, or for None of the IR."""
-    if 0 < (newest := _newest_readable(domain, version)) < version:
+    """Check the version of a domain's opset, or of the IR if `domain` is None."""
+    newest = _newest_readable(domain, version)
+    if 0 < newest < version:
         what = f"opset {version} of {domain}" if domain else f"IR version {version}"
         release = _onnxruntime().__version__
         message = f"{spec.path} has {what}, and ONNX Runtime {release} reads up to {newest}."
@@ -130,11 +131,9 @@ def _empty_model(ir_version: int, opsets: dict[str, int]) -> bytes:
     """A ModelProto whose one input is its output. Every number and length is under 128, and takes a byte."""
 
     def field(number: int, value: int | bytes) -> bytes:
-        return (
-            bytes([number << 3, value])
-            if isinstance(value, int)
-            else bytes([number << 3 | 2, len(value), *value])
-        )
+        if isinstance(value, int):
+            return bytes([number << 3, value])
+        return bytes([number << 3 | 2, len(value), *value])
 
     floats = field(1, b"x") + field(2, field(1, field(1, 1)))
     graph = field(2, b"empty") + field(11, floats) + field(12, floats)

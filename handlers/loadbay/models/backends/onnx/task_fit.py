@@ -65,7 +65,7 @@ def text_fields(inputs: Sequence[Value]) -> dict[str, Value]:
 
 
 def has_channels_last(image: Value) -> bool:
-    """As models from TensorFlow have."""
+    """Whether the channels are the last axis, as in models from TensorFlow."""
     return image.size(3) in (1, 3) and image.size(1) not in (1, 3)
 
 
@@ -74,13 +74,8 @@ def _check_image(spec: ModelSpec, inputs: Sequence[Value]) -> Iterator[Failure]:
     channels, *sides = map(image.size, (3, 1, 2) if has_channels_last(image) else (1, 2, 3))
     fixed = set(filter(None, sides))
     is_batch = image.shape is None or len(image.shape) == 4
-    if (
-        len(inputs) > 1
-        or image.type not in FLOATS
-        or not is_batch
-        or channels not in (None, 1, 3)
-        or len(fixed) > 1
-    ):
+    is_image = image.type in FLOATS and channels in (None, 1, 3) and len(fixed) <= 1
+    if len(inputs) > 1 or not is_batch or not is_image:
         yield _misfit(spec, f"feeds one batch of square images in floats, but {takes}")
         return
     if _has_image_processor(spec):

@@ -55,7 +55,8 @@ class _TextSession(_BatchSession):
         }
 
     def _run(self, given: dict[str, Any]) -> list[Any]:
-        if "position_ids" in self._fields and isinstance(ids := given.get("input_ids"), torch.Tensor):
+        ids = given.get("input_ids")
+        if "position_ids" in self._fields and isinstance(ids, torch.Tensor):
             given.setdefault("position_ids", torch.arange(ids.shape[-1], device="cpu").expand_as(ids))
         names = {field: one.name for field, one in self._fields.items()}
         return super()._run({names.get(field, field): value for field, value in given.items()})
