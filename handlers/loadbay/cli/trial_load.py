@@ -10,7 +10,7 @@ from functools import partial
 from loadbay.config import ModelSpec, Settings
 from loadbay.engine.follower import start_ranks
 from loadbay.engine.isolation.isolated import Isolation
-from loadbay.engine.lifecycle.harm import is_to_be_isolated
+from loadbay.engine.lifecycle.isolation_policy import is_to_be_isolated
 from loadbay.engine.lifecycle.load_sequence import load_model
 from loadbay.engine.lifecycle.loader import LoadRequest
 from loadbay.engine.lifecycle.replicas import Instance, Replicas

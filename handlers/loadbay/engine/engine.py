@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Done, OnEvent
 from loadbay.api.report import Report, is_ready, unready
@@ -18,6 +20,7 @@ from loadbay.config import ModelSpec, Settings
 from loadbay.engine.exchange import Exchange
 from loadbay.engine.isolation.isolated import Isolation
 from loadbay.engine.lifecycle.edits import Edits
+from loadbay.engine.lifecycle.entries import Entries
 from loadbay.engine.lifecycle.loader import LoadContext
 from loadbay.engine.lifecycle.manager import ModelManager
 from loadbay.engine.lifecycle.store import Slot
@@ -25,17 +28,23 @@ from loadbay.engine.lifecycle.write_guard import WriteGuard
 from loadbay.engine.options import EngineOptions
 from loadbay.engine.process import set_up_process
 from loadbay.engine.runtime.allocator import apply_allocator
+from loadbay.engine.scheduling.cpu_shares import CpuShares
 from loadbay.engine.scheduling.dispatcher import Dispatcher
+from loadbay.engine.scheduling.executor import QueueContext
+from loadbay.engine.scheduling.overdue_calls import end_overdue_calls
 from loadbay.engine.status.metrics import Sample
+from loadbay.engine.status.model_entry import model_entry
 from loadbay.engine.status.status import Status
 from loadbay.engine.status.status_store import StatusStore
 from loadbay.failures import listed
 from loadbay.failures.request_errors import ClientLeft, RequestError
+from loadbay.files.watching.polling import Poller
 from loadbay.host.processes.launcher import launcher
 from loadbay.host.telemetry.trace import Trace
 from loadbay.models.backends.registry import backend_for
 
 _FORK_SERVER_IDLE_SECONDS = 60
+_TIMEOUT_POLL_SECONDS = 0.1
 
 
 class Engine:
@@ -47,23 +56,33 @@ class Engine:
         Trace.current.note("check", findings.began_ns)
         self._findings = findings = _with_allocator(findings)
         files = StatusStore(options.state_dir_for(self.config), options.archive, options.server)
-        # A caller that saves a model while it holds the GIL would wait for the guard, and the guard for it.
-        guard = WriteGuard(enabled=options.owns_process)
+        self._guard, self._poller, self._traffic = WriteGuard(), Poller(), Traffic()
         isolation = Isolation(self.config.settings, options.launch)
-        loads = LoadContext(options.archive, options.device, self._journal, guard, isolation)
-        self._manager = ModelManager(findings, loads, options.timeouts.call, files.amend, options.on_fatal)
-        self._store, self._traffic = self._manager.store, Traffic()
-        self._dispatcher = Dispatcher(
-            self._manager, options.batch_size, options.timeouts.load, self._traffic.count_batch
+        loads = LoadContext(options.archive, options.device, self._journal, self._guard, isolation)
+        entries, on_change = Entries(findings), partial(_report_model, files)
+        manager = ModelManager(findings, entries, loads, options.timeouts.call, on_change, options.on_fatal)
+        self._manager, self._store = manager, manager.store
+        queues = QueueContext(
+            self._store,
+            manager.lease,
+            options.batch_size,
+            patience=options.timeouts.load,
+            on_batch=self._traffic.count_batch,
+            on_error=manager.blame.check_cuda,
+            cpus=CpuShares(torch.get_num_threads()),
         )
+        self._dispatcher = Dispatcher(queues)
         self._traffic.depths = self._dispatcher.depths
         self.status = Status(findings, self._store, files, self._traffic)
         self._edits = Edits(
             findings,
-            self._manager,
-            self._dispatcher.depths,
-            self._dispatcher.removed,
-            partial(self.status.show, "config"),
+            manager,
+            self._store,
+            entries,
+            self._poller,
+            busy=self._dispatcher.depths,
+            on_removed=self._dispatcher.removed,
+            on_failures=partial(self.status.show, "config"),
         )
         self._router = Router(self, options.envelope, options.version)
         self._exchanges: dict[str, Exchange] = {}
@@ -77,16 +96,21 @@ class Engine:
 
         Under `on_failure: exit` it waits for them all, and raises `RuntimeError` if one has failed.
         """
-        self._dispatcher.start()
+        end_overdue = partial(end_overdue_calls, self._manager.calls, self._manager.blame)
+        self._poller.every(_TIMEOUT_POLL_SECONDS, "timeouts", end_overdue)
         if not self._findings.blocking:
             self._edits.start()
         if self.options.owns_process:
+            # In another's process, a caller that saves a model holds the GIL, which the guard would need.
+            self._guard.start()
             gc.freeze()  # Else each eviction's collection would walk all that torch has imported.
         if self._needs_fork_server():
             launcher.start_server(self.options.launch)
         else:
             launcher.stop_idle_servers()
-        self._manager.start(self.status.keep_up, self._stop_idle_fork_servers)
+        self._manager.start(
+            self._poller, self._journal.keep_alive, self.status.keep_up, self._stop_idle_fork_servers
+        )
         must_load = self.config.settings.on_failure == "exit"
         self.load_eager(only_quick=only_quick_loads and not must_load)
         if must_load:
@@ -101,7 +125,7 @@ class Engine:
         self.load(self._loading)
 
     def wait_for_loads(self, timeout: float | None) -> None:
-        """For those that `load_eager` has begun."""
+        """Wait for the loads that `load_eager` has begun."""
         waiting = list(self._loading)
 
         def have_ended() -> bool:
@@ -120,7 +144,8 @@ class Engine:
         self._idle.clear()
         if self._exchanges:
             self._idle.wait(drain_seconds)
-        self._edits.stop()
+        self._poller.stopped.set()
+        self._edits.close()
         self.status.leave()
         self._dispatcher.close()
         self._manager.stop()
@@ -223,6 +248,10 @@ class Engine:
             raise RuntimeError(
                 f"loadbay: {failed} failed, and `on_failure` is `exit`. The log above says why."
             )
+
+
+def _report_model(files: StatusStore, name: str, slot: Slot | None) -> None:
+    files.amend(name, model_entry(slot) if slot else None)
 
 
 def _with_allocator(findings: Findings) -> Findings:

@@ -48,7 +48,8 @@ def start_ranks(size: int) -> None:
 
 
 def _follow(name: str, rank: int, size: int, rank_0: int) -> None:
-    (group := RankGroup(name, rank, size)).join()
+    group = RankGroup(name, rank, size)
+    group.join()
     torch.set_num_threads(1)
     if os.getppid() == rank_0:  # It may have ended before this rank could ask to end with it.
         follow(group, lambda _: nullcontext(lambda: None), reclaim)

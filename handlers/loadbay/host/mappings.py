@@ -23,7 +23,7 @@ class FileMapping:
 
 
 def file_mappings(pid: int | str = "self") -> list[FileMapping]:
-    """Those through which the process cannot change the file."""
+    """The private and read-only mappings, through which the process cannot change the file."""
     found = []
     for line in Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape").splitlines():
         addresses, modes, _, _, _, *path = line.split(maxsplit=5)
@@ -51,9 +51,8 @@ def _map_over(mapping: FileMapping, descriptor: int) -> None:
     native = ctypes.CDLL(None, use_errno=True).mmap
     native.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     native.restype = ctypes.c_void_p
-    access = mmap.PROT_READ | mmap.PROT_WRITE * mapping.is_writable
-    if (
-        native(mapping.start, mapping.size, access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0)
-        != mapping.start
-    ):
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    access = mmap.PROT_READ | mmap.PROT_WRITE if mapping.is_writable else mmap.PROT_READ
+    address = native(mapping.start, mapping.size, access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0)
+    if address != mapping.start:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))

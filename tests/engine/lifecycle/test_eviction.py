@@ -187,7 +187,7 @@ def test_load_for_a_request_shows_in_the_report_only_once_it_is_slow(archive):
     for quiet_seconds, shown in [(60, "idle"), (0, "loading")]:
         client = zoo(archive, None, "slow: {class: 'slow:Slow', path: signals, load: lazy}")
         board = client._engine.status.files
-        with patch.object(loader, "_QUIET_SECONDS", quiet_seconds), ThreadPoolExecutor() as pool:
+        with patch.object(loader, "QUIET_SECONDS", quiet_seconds), ThreadPoolExecutor() as pool:
             reply = pool.submit(client.post, "slow", json=ONE)
             eventually((folder / "begun").exists)
             eventually(lambda shown=shown, board=board: board.report()["models"]["slow"]["state"] == shown)
@@ -200,7 +200,7 @@ def test_load_for_a_request_shows_in_the_report_only_once_it_is_slow(archive):
 def test_a_model_that_has_loaded_but_is_not_published_yet_can_still_make_room(archive, monkeypatch):
     client = zoo(archive, 1)
     manager = client._engine._manager
-    publish, admit, was_asked = manager.store.publish, manager._admission.admit, threading.Event()
+    publish, admit, was_asked = manager.store.publish, manager._loader._admission.admit, threading.Event()
     is_publishing = threading.Event()
 
     def late_publish(*arguments):
@@ -216,7 +216,7 @@ def test_a_model_that_has_loaded_but_is_not_published_yet_can_still_make_room(ar
                 was_asked.set()
 
     monkeypatch.setattr(manager.store, "publish", late_publish)
-    monkeypatch.setattr(manager._admission, "admit", noted_admit)
+    monkeypatch.setattr(manager._loader._admission, "admit", noted_admit)
     manager.load(["m1"])
     is_publishing.wait(30)
     assert client.post("m2", json=ONE).status_code == 200

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 
@@ -82,6 +83,37 @@ def test_memory_is_reserved_for_a_load_that_has_not_taken_it_yet(archive, hung, 
     )
     [failure] = client.post("second", json=ONE).json()["failures"]
     assert (failure["kind"], failure["details"]["free_bytes"]) == ("host_memory", 400)
+
+
+def test_postponed_load_says_why_until_it_starts(archive, hung, monkeypatch):
+    archive.write("big.bin", bytes(600))
+    monkeypatch.setattr(ledger, "free_memory", lambda: Room(1000, "on this host"))
+    waiting = (
+        "via: {class: 'mine:Hung', uses: [hung], load: lazy}, "
+        "big: {class: 'mine:Hung', path: big.bin, load: lazy}"
+    )
+    client = hung(waiting, "path: big.bin")
+    client._engine.load(["via", "big"])
+
+    def reasons():
+        return {
+            name: entry.get("waiting_for") for name, entry in client.get("_status").json()["models"].items()
+        }
+
+    eventually(lambda: reasons() == {"hung": None, "via": "peer", "big": "memory"})
+    written = client._engine.status.files.stamps()
+    time.sleep(0.7)  # for several more tries
+    assert client._engine.status.files.stamps() == written
+    __import__("mine").gate.set()
+    eventually(lambda: entry_of(client, "big")["state"] == entry_of(client, "via")["state"] == "ready")
+    assert not any(reasons().values())
+
+
+def test_load_says_that_it_waits_for_another_worker(archive, hung):
+    hung("a: {path: a.pt, load: lazy}")
+    second = archive.client()
+    second._engine.load(["hung"])
+    eventually(lambda: entry_of(second, "hung").get("waiting_for") == "other_load")
 
 
 def with_state_dir(archive, state_dir):

@@ -5,6 +5,7 @@ import pytest
 from loadbay.engine.crash.marks import mark_of
 from loadbay.engine.lifecycle import retries
 from loadbay.failures import Failure
+from loadbay.host import backoff
 from tests.support.archives import Archive, entry_of, eventually, failure_of
 from tests.support.configs import read_config
 
@@ -56,7 +57,7 @@ def test_retryable_failure_is_retried_and_says_so(archive, tmp_path):
 
 def test_retries_are_bounded_and_then_follow_requests(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(retries, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(backoff, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     plan, tries = retries.Retries(), []
     failures = [Failure("host_memory", "Full.", retryable=True)]
     plan.failed("a", failures)

@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import torch
 
-from loadbay.engine.lifecycle import manager
+from loadbay.engine.lifecycle import blame
 from loadbay.engine.lifecycle.revision import Lease
 from loadbay.engine.options import EngineOptions
-from loadbay.engine.scheduling import supervisor
+from loadbay.engine.scheduling import overdue_calls
 from loadbay.engine.scheduling.cpu_shares import CpuShares
 from loadbay.failures import Failure, Kind
 from tests.support.archives import entry_of, eventually
@@ -168,19 +168,19 @@ def test_call_that_returns_just_as_it_times_out_is_not_interrupted_afterwards(se
         has_left.wait(60)
         return ""
 
-    monkeypatch.setattr(supervisor, "stack_of", stack_once_it_has_returned)
+    monkeypatch.setattr(overdue_calls, "stack_of", stack_once_it_has_returned)
     monkeypatch.setattr(ctypes.pythonapi, "PyThreadState_SetAsyncExc", lambda *call: interrupted.append(call))
     assert statuses([client.post("h", json=[-1]), client.post("h", json=[1])]) == [504, 200]
     assert not [error for _, error in interrupted if error]
 
 
-def test_spoilt_context_is_known_before_the_request_that_spoilt_it_is_answered(serve, monkeypatch):
-    def spoilt_context():
+def test_broken_context_is_known_before_the_request_that_broke_it_is_answered(serve, monkeypatch):
+    def broken_context():
         time.sleep(0.2)  # as when it waits for the GPU
-        return Failure(Kind.DEVICE_UNAVAILABLE, "Spoilt.")
+        return Failure(Kind.DEVICE_UNAVAILABLE, "Broken.")
 
     restarts = []
-    monkeypatch.setattr(manager, "spoilt_context", spoilt_context)
+    monkeypatch.setattr(blame, "cuda_context_failure", broken_context)
     monkeypatch.setattr(
         "loadbay.testing.EngineOptions", partial(EngineOptions, on_fatal=lambda: restarts.append(True))
     )
@@ -188,9 +188,9 @@ def test_spoilt_context_is_known_before_the_request_that_spoilt_it_is_answered(s
     assert restarts == [True]
 
 
-def test_warm_up_that_spoils_the_context_restarts_the_worker(serve, monkeypatch):
+def test_warm_up_that_breaks_the_context_restarts_the_worker(serve, monkeypatch):
     restarts = []
-    monkeypatch.setattr(manager, "spoilt_context", lambda: Failure(Kind.DEVICE_UNAVAILABLE, "Spoilt."))
+    monkeypatch.setattr(blame, "cuda_context_failure", lambda: Failure(Kind.DEVICE_UNAVAILABLE, "Broken."))
     monkeypatch.setattr(
         "loadbay.testing.EngineOptions", partial(EngineOptions, on_fatal=lambda: restarts.append(True))
     )

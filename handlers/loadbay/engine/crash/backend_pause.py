@@ -13,9 +13,10 @@ from pathlib import Path
 import orjson
 
 from loadbay.failures import Failure
+from loadbay.host.backoff import Backoff
 from loadbay.host.state_dir import make_private, write_whole
 
-PAUSE_SECONDS = (30, 60, 120, 300)
+_FIRST_SECONDS, _LONGEST_SECONDS = 30, 300
 
 
 class BackendPauses:
@@ -28,7 +29,7 @@ class BackendPauses:
         aborts = 0
         with suppress(OSError, ValueError, KeyError, TypeError):
             aborts = int(orjson.loads(self._file(backend).read_bytes())["aborts"])
-        until = died + PAUSE_SECONDS[min(aborts, len(PAUSE_SECONDS) - 1)]
+        until = died + Backoff(_FIRST_SECONDS, _LONGEST_SECONDS, failures=aborts).failed()
         make_private(self._state_dir, "paused")
         facts = {"aborts": aborts + 1, "until": until, "failure": failure.to_dict()}
         write_whole(self._file(backend), orjson.dumps(facts))
@@ -38,7 +39,7 @@ class BackendPauses:
         with suppress(OSError, ValueError, KeyError, TypeError):
             facts = orjson.loads(self._file(backend).read_bytes())
             left = math.ceil(facts["until"] - time.time())
-            if backend not in self._working and 0 < left <= PAUSE_SECONDS[-1]:
+            if backend not in self._working and 0 < left <= _LONGEST_SECONDS:
                 failure = Failure.from_dict(facts["failure"])
                 again = f"It is tried again after {left} s, or when you delete {self._file(backend)}"
                 details = {**failure.details, "wait_seconds": left}

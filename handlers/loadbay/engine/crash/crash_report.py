@@ -26,7 +26,7 @@ def timed_out(seconds: float, rank: int = 0) -> Failure:
         f"{f'Rank {rank}: ' if rank else ''}The load did not finish in {seconds:g} s.",
         stage="load",
         rank=rank,
-        hint="If it is only slow, raise `load_timeout`. TorchServe's log shows where it was waiting.",
+        hint="If it is only slow, raise `load_timeout`. The server's log shows where it was waiting.",
         details={"timeout_seconds": seconds},
     )
 
@@ -41,7 +41,8 @@ class CrashReport:
         self._was_terminated = bool(tail(files.terminated))
         self.loads, calls = [load for load in loads if not load.isolated], read_calls(files.calls)
         if _FATAL.search(self.output) and (faulting := _FAULTING_THREAD.search(self.output)):
-            if (thread := int(faulting[1], 16)) in calls:
+            thread = int(faulting[1], 16)
+            if thread in calls:
                 self.loads, calls = [], {thread: calls[thread]}
             elif "loadbay/engine/lifecycle/attempt.py" in faulting[2]:
                 calls = {}
@@ -59,26 +60,26 @@ class CrashReport:
         if _WATCHDOG.search(self.output):
             return None  # A load had passed its timeout.
         failure = self._death("inference")
-        if self._ending == STUCK or (
-            self._ending == STOPPED and self._silent_seconds > 0.9 * response_timeout
-        ):
+        if self._ending == STUCK or self._was_silent_for(response_timeout):
             message = "A call held the GIL past its timeout, which stopped the whole worker."
             hint = "The log has its stack. If it is only slow, raise `timeout` and `responseTimeout`."
             failure = Failure(Kind.TIMEOUT, message, stage="inference", hint=hint)
         if failure and len(self.calls) + len(self.loads) > 1:
-            return replace(
-                failure, message=f"{failure.message} Other models were running too, and may be to blame."
-            )
+            message = f"{failure.message} Other models were running too, and may be to blame."
+            return replace(failure, message=message)
         return failure
+
+    def _was_silent_for(self, response_timeout: float) -> bool:
+        return self._ending == STOPPED and self._silent_seconds > 0.9 * response_timeout
 
     def _timeout(self, load: LoadRecord) -> Failure | None:
         if _WATCHDOG.search(self.output):
             return timed_out(load.load_timeout)
-        if self._ending == STOPPED and self._silent_seconds > 0.9 * load.response_timeout:
+        if self._was_silent_for(load.response_timeout):
             return Failure(
                 Kind.TIMEOUT,
                 f"The load held the GIL for {self._silent_seconds:.0f} s, "
-                "and TorchServe ended the silent worker.",
+                "and the server ended the silent worker.",
                 stage="load",
                 hint="Raise `responseTimeout` above the time that this model takes to load.",
                 details={"timeout_seconds": load.response_timeout},
@@ -100,11 +101,9 @@ def child_death(status: int | None, output: str, stage: Stage) -> Failure:
     """For the process of an isolated model. Its exit status is known unless its fork server died first."""
     if status is None:
         return _crashed("Its process", output, stage, "was killed, or exited,")
-    how = (
-        f"was ended by {signal.Signals(-status).name}"
-        if -status in set(signal.Signals)
-        else f"exited with status {status}"
-    )
+    how = f"exited with status {status}"
+    if -status in set(signal.Signals):
+        how = f"was ended by {signal.Signals(-status).name}"
     return _crashed("Its process", output, stage, how, may_be_oom=status == -signal.SIGKILL)
 
 
@@ -114,24 +113,18 @@ def _crashed(process: str, output: str, stage: Stage, how: str, *, may_be_oom: b
     details: dict[str, object] = {"output": native}
     hint: str | None
     if (known := recognise(_FATAL.sub("", native))) and known.kind is not Kind.CRASHED:
-        message, hint, details = (
-            f"{process} died {when}. {known.message}",
-            known.hint,
-            {**known.details, **details},
-        )
+        message, hint = f"{process} died {when}. {known.message}", known.hint
+        details = {**known.details, **details}
     elif (ended := recognise(f"{how}\n{native}")) and ended.details.get("signal") == "SIGILL":
         message, hint = f"{process} died {when}: Illegal instruction.", ended.hint
     elif fatal := _FATAL.search(output):
         message = f"{process} died {when}: {fatal[1].strip()}."
         hint = "Check that the file and its native libraries were built for the installed torch."
-        hint = (
-            "TorchServe's log has the stack. Look for the input that causes it."
-            if stage == "inference"
-            else hint
-        )
+        if stage == "inference":
+            hint = "The server's log has the stack. Look for the input that causes it."
     elif may_be_oom:
         message = f"{process} {how} {when}."
         hint = "Most often this is the kernel's out-of-memory kill: see `dmesg`, and `loadbay check`'s plan."
     else:
-        message, hint = f"{process} {how} {when}.", "TorchServe's log has its last output."
+        message, hint = f"{process} {how} {when}.", "The server's log has its last output."
     return Failure(Kind.CRASHED, message, stage=stage, hint=hint, details=details)

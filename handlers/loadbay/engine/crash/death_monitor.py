@@ -1,7 +1,7 @@
 """A small process that outlives a worker by a moment, to record how it ended.
 
 A crash, the kernel's out-of-memory kill and an operator's stop can all be the same SIGKILL. What differs is
-that TorchServe closes the worker's socket before it kills it, so the monitor keeps a copy of that socket.
+that the frontend closes the worker's socket before it kills it, so the monitor keeps a copy of that socket.
 
 This file is run as a script, and imports almost nothing, so that it starts at once and stays small.
 """
@@ -36,7 +36,8 @@ def watch(worker: int, connection: int, heartbeat: str, calls: str, ending: str)
     # A process that the worker has forked keeps the pipe open.
     is_stuck = False
     while not is_stuck and not either.poll(1000) and os.getppid() == worker:
-        if is_stuck := connection >= 0 and _is_stuck(heartbeat, calls):
+        is_stuck = connection >= 0 and _is_stuck(heartbeat, calls)
+        if is_stuck:
             os.kill(worker, signal.SIGUSR1)  # faulthandler writes the stacks.
             time.sleep(0.1)
             os.kill(worker, signal.SIGKILL)

@@ -104,9 +104,9 @@ class Journal:
         path = self._files.record(next(self._numbers))
         with self._host_lock():
             running = self._loads_of_live_workers()
-            suspicion = self.marks.suspicion(mark)
-            keys = frozenset([*excludes, *[f"suspect in {self._files.id}"] * bool(suspicion)])
-            alone = bool(suspicion and suspicion.needs_the_worker_alone)
+            keys, alone = frozenset(excludes), self.marks.must_load_alone(mark)
+            if self.marks.suspected_deaths(mark):
+                keys |= {f"suspect in {self._files.id}"}
             if any(keys & other.excludes for other in running):
                 raise Excluded
             if any(alone or other.alone for other in self._loads.values()):
@@ -169,11 +169,11 @@ class Journal:
             write_whole(path, record.model_dump_json().encode())
 
     def _loads_of_live_workers(self) -> list[LoadRecord]:
-        """Under the host's lock. Dead workers' records become marks on the way."""
+        """The caller holds the host's lock. Dead workers' records are turned into marks."""
         running = list(self._loads.values())
         with self._optional():
             for files, loads in workers(self._files.folder):
-                if files == self._files:
+                if files.id == self._files.id:
                     continue
                 if files.is_alive():
                     running += loads
@@ -183,15 +183,17 @@ class Journal:
         return running
 
     def _assign_blame(self, files: WorkerFiles, report: CrashReport) -> None:
-        blamed = [(load, failure) for load in report.loads if (failure := report.failure_of(load))]
+        failures = [(load, report.failure_of(load)) for load in report.loads]
+        blamed = [(load, failure) for load, failure in failures if failure]
         of_calls = report.failure_of_calls(self._response_timeout) if report.calls else None
         if blamed or of_calls:
             lines = "".join(f"\n  {printable(line)}" for line in report.output.splitlines()[-200:])
             log.error("loadbay: the last output of a worker that died:%s", lines)
         for mark in report.calls:
             if of_calls:
-                self.marks.note_harm(mark, harm := replace(of_calls, model=mark.rpartition("-")[0]))
-                log_failures([harm])
+                failure = replace(of_calls, model=mark.rpartition("-")[0])
+                self.marks.note_fault(mark, failure)
+                log_failures([failure])
         for load, failure in blamed:
             if fault := host_fault(failure):
                 died = max(path.stat().st_mtime for path in files.folder.glob(f"{files.id}.*"))
@@ -225,19 +227,15 @@ class Journal:
     def _record_signals(self) -> None:
         """faulthandler needs no GIL, so it can speak for a worker that is stuck in native code."""
         with self._optional():
-            faulthandler.enable(output := self._open_files.enter_context(self._files.output.open("ab")))
+            output = self._open_files.enter_context(self._files.output.open("ab"))
+            faulthandler.enable(output)
             faulthandler.register(signal.SIGUSR1, output)
             terminated = self._open_files.enter_context(self._files.terminated.open("wb"))
             faulthandler.register(signal.SIGTERM, terminated, chain=True)
 
     def _start_monitor(self, live: int) -> subprocess.Popen[bytes]:
-        arguments = [
-            os.getpid(),
-            self._connection or -1,
-            self._files.live,
-            self._files.calls,
-            self._files.ending,
-        ]
+        files = self._files
+        arguments = [os.getpid(), self._connection or -1, files.live, files.calls, files.ending]
         if self._owns_process:
             tags = lineage.own_tags()
             lineage.tag_this_process(tags)

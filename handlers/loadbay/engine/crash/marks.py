@@ -1,4 +1,4 @@
-"""What a host remembers of a model: that it killed a worker, may have, or harmed the one it ran in."""
+"""What a host remembers of a model: that its load killed a worker, that it may have, or its last fault."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import orjson
-from pydantic import BaseModel
 
 from loadbay.checks.model_id import mark_name, model_id
 from loadbay.config import ModelSpec
@@ -15,45 +14,31 @@ from loadbay.failures import Failure
 from loadbay.files.stamps import Stamp, stamp
 from loadbay.host.state_dir import make_private, write_whole
 
-_FORMAT = 1
-
-
-class Suspicion(BaseModel, frozen=True):
-    """A worker has died during this model's load, but something else may have killed it."""
-
-    format: int = _FORMAT
-    deaths: int = 0
-
-    @property
-    def needs_the_worker_alone(self) -> bool:
-        """At first a suspect avoids only other suspects. After that, every load and request waits for it."""
-        return self.deaths > 1
-
 
 def mark_of(spec: ModelSpec) -> str:
-    """The name of this model's marks. It is another once the model's entry or files change."""
+    """The name of this model's marks. It changes with the model's entry and files."""
     return mark_name(spec, model_id(spec))
 
 
 class Marks:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
-        self._unwritten_harms: dict[str, Failure] = {}
+        self._unwritten_faults: dict[str, Failure] = {}
 
     def crash_file(self, mark: str) -> Path:
         return self._state_dir / "crashed" / mark
 
     def crash(self, mark: str) -> Failure | None:
         """The failure of a model whose load has killed a worker."""
-        if not (failure := _read_failure(self.crash_file(mark))):
+        file = self.crash_file(mark)
+        failure = _read_failure(file)
+        if not failure:
             return None
-        again = (
-            f"It is tried again when its files or config change, or when you delete {self.crash_file(mark)}"
-        )
+        again = f"It is tried again when its files or config change, or when you delete {file}"
         return replace(failure, hint=f"{failure.hint} {again}")
 
     def maybe_marked(self, specs: Iterable[ModelSpec]) -> Iterator[ModelSpec]:
-        """Those that have the name of a marked model. No file of theirs is read."""
+        """The models whose names have a mark, which may be of other files. It reads no model file."""
         names = set()
         for folder in ("crashed", "isolated"):
             with suppress(OSError):
@@ -64,32 +49,36 @@ class Marks:
         self._write("crashed", mark, _as_json(failure))
         self.clear_suspicion(mark)
 
-    def harm_file(self, mark: str) -> Path:
+    def fault_file(self, mark: str) -> Path:
         return self._state_dir / "isolated" / mark
 
-    def harm(self, mark: str) -> Failure | None:
-        """The last harm that this model did to the process that it ran in."""
-        return self._unwritten_harms.get(mark) or _read_failure(self.harm_file(mark))
+    def fault(self, mark: str) -> Failure | None:
+        """This model's last crash, hang or other fault while it served."""
+        return self._unwritten_faults.get(mark) or _read_failure(self.fault_file(mark))
 
-    def note_harm(self, mark: str, failure: Failure) -> None:
+    def note_fault(self, mark: str, failure: Failure) -> None:
         try:
             self._write("isolated", mark, _as_json(failure))
         except OSError:
-            self._unwritten_harms[mark] = failure
+            self._unwritten_faults[mark] = failure
 
-    def harms_stamp(self) -> Stamp | None:
-        """Changes when any worker notes a harm, or a mark is deleted."""
+    def faults_stamp(self) -> Stamp | None:
+        """Changes when any worker notes a fault, or a mark is deleted."""
         return stamp(self._state_dir / "isolated")
 
-    def suspicion(self, mark: str) -> Suspicion | None:
+    def suspected_deaths(self, mark: str) -> int:
+        """How many workers have died during this model's load, when something else may have killed them."""
         try:
-            return Suspicion.model_validate_json((self._state_dir / "suspects" / mark).read_bytes())
+            return int((self._state_dir / "suspects" / mark).read_bytes())
         except (OSError, ValueError):
-            return None
+            return 0
+
+    def must_load_alone(self, mark: str) -> bool:
+        """At first a suspect avoids only other suspects. After that, every load and request waits for it."""
+        return self.suspected_deaths(mark) > 1
 
     def suspect(self, mark: str) -> None:
-        deaths = (self.suspicion(mark) or Suspicion()).deaths + 1
-        self._write("suspects", mark, Suspicion(deaths=deaths).model_dump_json().encode())
+        self._write("suspects", mark, b"%d" % (self.suspected_deaths(mark) + 1))
 
     def clear_suspicion(self, mark: str) -> None:
         with suppress(OSError):
@@ -100,7 +89,7 @@ class Marks:
 
 
 def _as_json(failure: Failure) -> bytes:
-    return orjson.dumps({"format": _FORMAT, "failure": failure.to_dict()})
+    return orjson.dumps({"failure": failure.to_dict()})
 
 
 def _read_failure(file: Path) -> Failure | None:

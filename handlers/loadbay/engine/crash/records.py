@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -15,7 +14,6 @@ from loadbay.host.state_dir import is_held
 class LoadRecord(BaseModel, frozen=True):
     """A load in progress."""
 
-    format: int = 1
     mark: str
     """The name of the file that will mark this model, if the load kills the worker."""
     load_timeout: float
@@ -33,40 +31,21 @@ class LoadRecord(BaseModel, frozen=True):
     """The bytes that it is about to take, by device."""
 
 
-@dataclass(frozen=True)
 class WorkerFiles:
-    folder: Path
-    id: str
-
-    def _file(self, suffix: str) -> Path:
-        return self.folder / f"{self.id}.{suffix}"
-
-    @property
-    def live(self) -> Path:
+    def __init__(self, folder: Path, id_: str) -> None:
+        self.folder, self.id = folder, id_
+        self.live = folder / f"{id_}.live"
         """Locked for as long as the worker lives. Its time is the worker's last sign of life."""
-        return self._file("live")
-
-    @property
-    def calls(self) -> Path:
-        return self._file("calls")
-
-    @property
-    def output(self) -> Path:
+        self.calls = folder / f"{id_}.calls"
+        self.output = folder / f"{id_}.out"
         """What native code printed during loads, and the stacks of a fatal signal."""
-        return self._file("out")
-
-    @property
-    def ending(self) -> Path:
+        self.ending = folder / f"{id_}.verdict"
         """Written by the death monitor."""
-        return self._file("verdict")
-
-    @property
-    def terminated(self) -> Path:
+        self.terminated = folder / f"{id_}.terminated"
         """Not empty once the worker has received SIGTERM."""
-        return self._file("terminated")
 
     def record(self, number: int) -> Path:
-        return self._file(f"{number}.json")
+        return self.folder / f"{self.id}.{number}.json"
 
     def is_alive(self) -> bool:
         """The death monitor shares the lock, so a worker counts as alive until its ending is written."""

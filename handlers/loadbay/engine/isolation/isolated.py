@@ -17,7 +17,7 @@ from loadbay.engine.isolation.proxies import RemoteEngine, RemoteModel, use
 from loadbay.engine.lifecycle.load_sequence import load_model, runs_singly
 from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
 from loadbay.engine.runtime.batch import run_batch
-from loadbay.engine.runtime.cuda_context import spoilt_context
+from loadbay.engine.runtime.cuda_context import cuda_context_failure
 from loadbay.engine.runtime.placement import CPU, device_name
 from loadbay.failures import Failure, LoadError, Stage
 from loadbay.failures.request_errors import InferenceFailure, ModelCrashed, NeverRan
@@ -49,37 +49,22 @@ class Isolated:
 
     model: Model
     generator: TextGeneration | None = None
-    _summary: model_process.Summary
+    bytes: int
+    holds: Mapping[torch.device, int]
+    warnings: Sequence[Failure]
+    _facts: dict[str, Any]
 
     def __init__(self, request: LoadRequest, device: torch.device) -> None:
-        self.spec, self.device, self._on_harm = request.spec, device, request.on_harm
-        self.peers = request.peers()
+        self.spec, self.device, self._on_fault = request.spec, device, request.on_fault
+        self.peers: Mapping[str, Model] = request.peers()
         self._process = Process(self.spec.name)
         self.callbacks = self._process.callbacks
         self._stage: Stage = "load"
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
-    def bytes(self) -> int:
-        return self._summary.bytes
-
-    @property
-    def holds(self) -> Mapping[torch.device, int]:
-        return self._summary.holds
-
-    @property
-    def warnings(self) -> Sequence[Failure]:
-        return self._summary.warnings
-
-    @property
-    def takes_one_at_a_time(self) -> bool:
-        return runs_singly(self.spec) and not self.spec.class_
+        self.pid = 0
+        self.takes_one_at_a_time = runs_singly(self.spec) and not self.spec.class_
 
     def facts(self) -> dict[str, Any]:
-        return self._summary.facts
+        return self._facts
 
     def move_to_copy(self, path: str) -> None:
         self._process.call(move_to_copy, path)
@@ -101,6 +86,7 @@ class Isolated:
         self._process.deadline = deadline
         try:
             self._process.start(launch)
+            self.pid = self._process.pid
             self._load(enter)
         except (EOFError, ModelCrashed):
             raise LoadError(self._death()) from None
@@ -108,7 +94,7 @@ class Isolated:
             log.error("loadbay: %s timed out here:\n%s", self.spec.name, self.stack())
             raise LoadError(replace(timed_out(self.spec.load_timeout), stage=self._stage)) from None
         self._stage, self._process.deadline = "inference", None
-        self._process.on_exit = lambda: self._on_harm(self, self._death())
+        self._process.on_exit = lambda: self._on_fault(self, self._death())
 
     def run_batch(
         self, requests: Sequence[Request], deliver: Deliver, send_part: SendPart, threads: int
@@ -131,7 +117,7 @@ class Isolated:
             return self._process.call(function, *arguments)
         except EOFError as error:
             failure = self._death()
-            self._on_harm(self, failure)
+            self._on_fault(self, failure)
             crash = NeverRan if isinstance(error, Unread) else ModelCrashed
             raise crash(f"{self.spec.name}: {failure.message}", [failure]) from None
 
@@ -144,8 +130,8 @@ class Isolated:
         raise NotImplementedError
 
     def _check_cuda(self) -> None:
-        if self.device.type == "cuda" and (failure := self.call(spoilt_context)):
-            self._on_harm(self, failure)
+        if self.device.type == "cuda" and (failure := self.call(cuda_context_failure)):
+            self._on_fault(self, failure)
 
     def _death(self) -> Failure:
         return replace(child_death(*self._process.ending(), self._stage), model=self.spec.name)
@@ -168,8 +154,9 @@ class _WholeModel(Isolated):
         self.call(model_process.set_up_torch, self._settings, spec, registration, self._threads)
         devices = {spec.name: self.device} | {name: peer.device for name, peer in peers.items()}
         tune_until = self._process.deadline if self._may_tune else None
-        self._summary = self.call(model_process.load, spec, devices, tune_until)
-        if self._summary.generates:
+        summary = self.call(model_process.load, spec, devices, tune_until)
+        self.bytes, self.holds, self._facts, self.warnings, generates = summary
+        if generates:
             self._generate_from_here()
 
     def _generate_from_here(self) -> None:
@@ -200,7 +187,7 @@ class _WholeModel(Isolated):
 
 
 class _ModuleAlone(Isolated):
-    """Only its module runs in the process, which so needs next to nothing of loadbay."""
+    """Only its module runs in the process, so the process needs almost nothing of loadbay."""
 
     def __init__(self, request: LoadRequest, device: torch.device, host: ModuleHost, threads: int) -> None:
         super().__init__(request, device)
@@ -208,9 +195,9 @@ class _ModuleAlone(Isolated):
 
     def _load(self, on_stage: OnStage) -> None:
         self._loaded = loaded = load_model(self.spec, CPU, {}, on_stage, load_module=self._load_module)
-        self.model = loaded.model
-        facts = loaded.facts() | {"device": device_name(self.spec, self.device)}
-        self._summary = model_process.Summary(loaded.bytes, loaded.holds, facts, loaded.warnings, False)
+        self.model, self.warnings = loaded.model, loaded.warnings
+        self.bytes, self.holds = loaded.bytes, loaded.holds
+        self._facts = loaded.facts() | {"device": device_name(self.spec, self.device)}
 
     def _run_batch(
         self, requests: Sequence[Request], send_part: SendPart, threads: int

@@ -18,7 +18,7 @@ from loadbay.models.backends.base import Estimate
 
 
 class NoRoomYet(LoadError):
-    """It will fit once other loads have ended, or requests have had the models that they wait for."""
+    """The model will fit once other loads have ended, or waiting requests have been answered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,8 @@ class Claim:
         """What other loads must leave for it. Mapped weights take only page cache."""
         if self.size.device == "cuda":
             return {str(self.device): self.size.bytes, "cpu": self.size.process_bytes}
-        return {
-            "cpu": self.size.process_bytes + (0 if self.size.shared else self.size.bytes * self.size.copies)
-        }
+        private = 0 if self.size.shared else self.size.bytes * self.size.copies
+        return {"cpu": self.size.process_bytes + private}
 
 
 class Admission:
@@ -159,11 +158,13 @@ def _least_recently_used(
 ) -> list[Revision] | None:
     """`leaving`, and the fewest more that make room. None if evicting them all would not."""
     gpu = claim.device if claim.size.device == "cuda" else None
-    while not fits(leaving := store.leaving(leaving)):
+    leaving = store.leaving(leaving)
+    while not fits(leaving):
         others = (one for one in store.evictable(set(leaving)) if one.spec.name != claim.spec.name)
-        if not (revision := next((one for one in others if _frees(gpu, one)), None)):
+        revision = next((one for one in others if _frees(gpu, one)), None)
+        if not revision:
             return None
-        leaving.append(revision)
+        leaving = store.leaving([*leaving, revision])
     return leaving
 
 
@@ -184,11 +185,8 @@ def _staying(
 def _frees(gpu: torch.device | None, revision: Revision) -> bool:
     """Whether it, or a model that it uses, holds any of this GPU's memory, or else of the host's."""
     size = revision.estimate
-    holds = (
-        _on_gpu(gpu, revision) > 0
-        if gpu
-        else (size.device == "cpu" and size.bytes > 0) or size.process_bytes > 0
-    )
+    holds_host_memory = (size.device == "cpu" and size.bytes > 0) or size.process_bytes > 0
+    holds = _on_gpu(gpu, revision) > 0 if gpu else holds_host_memory
     return holds or any(_frees(gpu, peer.revision) for peer in revision.peers)
 
 

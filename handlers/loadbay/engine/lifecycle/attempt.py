@@ -65,11 +65,9 @@ class Attempt(threading.Thread):
             return [replace(failure, stage=self._stage)]
         if isinstance(outcome, NeedsOwnProcess):
             raise outcome
-        return (
-            failures_of(outcome, self._spec, self._stage, output())
-            if isinstance(outcome, BaseException)
-            else outcome
-        )
+        if isinstance(outcome, BaseException):
+            return failures_of(outcome, self._spec, self._stage, output())
+        return outcome
 
     def clean_up_after(self, release: Callable[[], None]) -> None:
         """For an attempt that timed out: once its thread has ended, let go of all that it had."""
@@ -96,6 +94,6 @@ def failures_of(error: BaseException, spec: ModelSpec, stage: Stage, output: str
     log.error("loadbay: %s failed at its %s%s", spec.name, stage, traceback_text(error))
     failures = [replace(explained(failure), stage=stage) for failure in diagnose(error, output)]
     if line := line_that_raised(error, spec):
-        hint = f"See {line}. The traceback is in TorchServe's log."
+        hint = f"See {line}. The traceback is in the server's log."
         return [replace(f, hint=hint) if f.kind is Kind.UNKNOWN else f for f in failures]
     return failures

@@ -102,7 +102,8 @@ def _remove_stale_bytecode(spec: ModelSpec) -> None:
 
 
 def _changed(file: str, since: int) -> bool:
-    return (now := stamp(file)) is None or now.changed > since
+    now = stamp(file)
+    return now is None or now.changed > since
 
 
 _imports = _ArchiveImports()

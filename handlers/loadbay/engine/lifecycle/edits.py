@@ -3,25 +3,25 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 from typing import Any
 
 from loadbay.checks import Findings, check_model
 from loadbay.checks.findings import check_entries
 from loadbay.checks.followed_config import FollowedConfig
 from loadbay.config import Config, ModelSpec
-from loadbay.engine.lifecycle.load_checks import upstream_failure
+from loadbay.engine.lifecycle.entries import Entries
 from loadbay.engine.lifecycle.manager import ModelManager
-from loadbay.engine.lifecycle.splits import can_take_over, state_of
-from loadbay.failures import Failure, Kind, by_model, errors, listed, traceback_text
+from loadbay.engine.lifecycle.splits import can_take_over, member_failures, state_of
+from loadbay.engine.lifecycle.store import ModelStore
+from loadbay.failures import Failure, Kind, by_model, errors, listed
 from loadbay.files.watching.config_file import ConfigFile
+from loadbay.files.watching.polling import Poller
 from loadbay.host.telemetry.failure_log import log_failures
 
 log = logging.getLogger("loadbay")
-
-_REMOTE_SECONDS, _REMOTE_MODELS_PER_LOOK = 2, 10
 
 
 class Edits:
@@ -29,49 +29,40 @@ class Edits:
         self,
         findings: Findings,
         manager: ModelManager,
+        store: ModelStore,
+        entries: Entries,
+        poller: Poller,
         busy: Callable[[], Collection[str]],
         on_removed: Callable[[str], None],
         on_failures: Callable[[list[Failure]], None],
     ) -> None:
-        """`busy` gives the models that have requests. `on_failures` is told of those of no one model."""
+        """`busy` gives the models that have requests. `on_failures` is told the config's own failures."""
         self._followed: FollowedConfig = findings.followed
-        self._manager, self._store, self._entries = manager, manager.store, manager.entries
+        self._manager, self._store, self._entries, self._poller = manager, store, entries, poller
         self._busy, self._on_removed, self._on_failures = busy, on_removed, on_failures
         self._frontend, self._written = findings.frontend, _as_written(findings.config)
         self._failures = findings.editable
         self._new_splits: dict[str, ModelSpec] = {}
-        """Those that wait for their members, while what they replace still answers."""
+        """Edited splits that wait for their members to load. Their old entries answer meanwhile."""
         self._removed: set[str] = set()
         """No longer in the config, but not yet closed."""
         self._remembered_at: int | None = None
-        self._remote_round: Iterable[ModelSpec] = ()
-        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
 
     def start(self) -> None:
         """Each file has a thread, since a remote one may not answer."""
         for file in self._followed.files:
-            self._repeat(file.poll_seconds, lambda file=file: self._look_at(file))  # type: ignore[misc]
-        self._repeat(_REMOTE_SECONDS, self._look_at_remote_files)
+            self._poller.every(file.poll_seconds, "config", partial(self._look_at, file))
 
-    def stop(self) -> None:
-        self._stopping.set()
+    def close(self) -> None:
+        """Call it once the poller has stopped."""
         with self._lock:
             self._remember()
-
-    def _repeat(self, seconds: float, look: Callable[[], None]) -> None:
-        def run() -> None:
-            while not self._stopping.wait(seconds):
-                try:
-                    look()
-                except Exception as error:
-                    log.error("loadbay: the config could not be followed%s", traceback_text(error))
-
-        threading.Thread(target=run, name="loadbay-config", daemon=True).start()
 
     def _look_at(self, file: ConfigFile) -> None:
         has_changed = file.poll()
         with self._lock:
-            if self._stopping.is_set():
+            if self._poller.stopped.is_set():
                 return
             self._close_drained()
             if has_changed:
@@ -97,7 +88,8 @@ class Edits:
         found = by_model([*config.failures, *check_entries(replace(config, models=changed), self._frontend)])
         slots = {}
         for name, spec in changed.items():
-            if name in self._store and (old := self._store[name]).spec and old.state in ("ready", "idle"):
+            old = self._store.get(name)
+            if name in self._store and old and old.spec and old.can_answer:
                 self._entries.good[name] = old.spec.source
             is_valid = not errors(found[name])
             is_checked_now = spec and is_valid and spec.load == "lazy"  # Any other is checked as it loads.
@@ -108,44 +100,38 @@ class Edits:
                 self._new_splits[name] = wanted
         self._store.put(slots)
         self._manager.follow(slots)
-        if (failures := self._followed.failures()) != self._failures:
+        failures = self._followed.failures()
+        if failures != self._failures:
             log_failures([one for one in failures if one not in self._failures])
             self._on_failures(failures)
             self._failures = failures
 
     def _start_splits(self) -> None:
         for name, spec in list(self._new_splits.items()):
-            weights, slot = spec.split or {}, self._store[name]
-            if (can_take_over(weights, self._store) or not slot.can_answer) and self._store.divide(spec):
+            split, slot = spec.split or {}, self._store[name]
+            is_due = can_take_over(split, self._store) or not slot.can_answer
+            if is_due and self._manager.activate_split(spec):
                 del self._new_splits[name]
-                self._manager.update_pipelines(name, has_changed=True)
-            elif state_of(weights, self._store) == "failed" and not slot.failures:
-                self._store.fail(
-                    name,
-                    [replace(upstream_failure(spec, one), model=name) for one in weights if weights[one]],
-                )
+            elif state_of(split, self._store) == "failed" and not slot.failures:
+                self._store.fail(name, member_failures(spec))
 
     def _stop_routing_to_removed(self) -> None:
         """A model stays while a split or a pipeline that still serves has need of it."""
-        if not (routed := [name for name in self._removed if name in self._store]):
+        routed = [name for name in self._removed if name in self._store]
+        if not routed:
             return
-        needs = {
-            name: slot.spec.needs
-            for name, slot in self._store.items()
-            if slot.spec and slot.state != "failed"
-        }
         users = defaultdict(list)
-        for user, needed in needs.items():
-            for name in needed:
-                users[name].append(user)
+        for user, slot in self._store.items():
+            if slot.spec and slot.state != "failed":
+                for name in slot.spec.needs:
+                    users[name].append(user)
         for name in routed:
             if not users[name]:
                 self._store.unlist(name)
             elif not self._removed.issuperset(users[name]):
                 message = f"It is no longer in the config, but stays while {listed(users[name])} needs it."
-                self._store.show_warning(
-                    name, Failure(Kind.CONFIG_INVALID, message, severity="warning", model=name)
-                )
+                warning = Failure(Kind.CONFIG_INVALID, message, severity="warning", model=name)
+                self._store.annotate(name, warnings=(warning,))
 
     def _close_drained(self) -> None:
         if unlisted := [name for name in self._removed if name not in self._store]:
@@ -156,25 +142,13 @@ class Edits:
                 self._on_removed(name)
 
     def _remember(self) -> None:
-        if self._followed.has_memory and self._remembered_at != (changes := self._store.changes):
+        changes = self._store.changes
+        if self._followed.has_memory and self._remembered_at != changes:
             self._remembered_at, good = changes, self._entries.good
             working = {
                 name: slot.spec if slot.can_answer else good.get(name) for name, slot in self._store.items()
             }
             self._followed.remember({name: spec.source for name, spec in working.items() if spec})
-
-    def _look_at_remote_files(self) -> None:
-        """A few models at a time, so that the server is asked as often for any number of them."""
-        if not (downloads := self._manager.downloads).has_fetched:
-            return
-        if not (specs := list(islice(self._remote_round, _REMOTE_MODELS_PER_LOOK))):
-            wanted = list(self._entries.wanted.values())
-            self._remote_round = (
-                one for one in wanted if self._store[one.name].state != "idle" and one.needs_download
-            )
-            specs = list(islice(self._remote_round, _REMOTE_MODELS_PER_LOOK))
-        for spec in filter(downloads.has_changed, specs):
-            self._manager.files_changed(spec.name)
 
 
 def _as_written(config: Config) -> dict[str, Any]:

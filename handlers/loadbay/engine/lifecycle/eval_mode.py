@@ -38,7 +38,7 @@ def put_in_eval_mode(model: Model, spec: ModelSpec) -> None:
 
 
 def _kept_modules(model: Model, spec: ModelSpec) -> Iterator[tuple[str, torch.nn.Module]]:
-    """On `self` or in the class's globals, or inside what lies there. A peer's module is the peer's own."""
+    """The modules reachable from `self` or from the class's globals, except those of its peers."""
     seen = {id(model), id(model.uses), *(id(peer.module) for peer in model.uses.values())}
     pending = [(f"self.{name}", value, 0) for name, value in vars(model).items() if "_loadbay_" not in name]
     if spec.class_:

@@ -3,81 +3,71 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.config import ModelSpec
 from loadbay.files.stamps import stamp
+from loadbay.files.watching.polling import Watch
 
 # So an idle worker costs the same with any number of models, and it takes longer to go round more of them.
 _FILES_PER_LOOK = 20
 
 
-@dataclass
-class _Watch:
-    spec: ModelSpec
-    tried: Snapshot
-    """The files as the last load found them."""
-    failed: bool
-    mark: Path | None
-    latest: Snapshot = field(init=False)
+class _ModelWatch(Watch[Snapshot]):
+    def __init__(self, spec: ModelSpec, files: Snapshot, has_failed: bool, marks: list[Path]) -> None:
+        take = snapshot_for_retry if has_failed else take_snapshot
+        super().__init__(files, lambda last: last if last.is_current() else take(spec, marks))
+        self._spec, self._tried, self._has_failed = spec, files, has_failed
 
-    def __post_init__(self) -> None:
-        self.latest = self.tried
-
-    def refresh(self) -> None:
-        take = snapshot_for_retry if self.failed else take_snapshot
-        self.latest = take(self.spec, [self.mark] if self.mark else [])
+    def needs_a_load(self) -> bool:
+        if not self.poll():
+            return False
+        tried, self._tried = self._tried, self.state
+        may_be_fixed = self._has_failed and self.state.stamps != tried.stamps
+        return may_be_fixed or self.state.is_replacement_of(tried, self._spec)
 
 
 class FileWatcher:
     def __init__(self) -> None:
-        self._watches: dict[str, _Watch] = {}
+        self._watches: dict[str, _ModelWatch] = {}
         self._round: deque[str] = deque()
         self._urgent: set[str] = set()
-        self._changing: set[str] = set()
         self._lock = threading.Lock()
 
-    def watch_loaded(self, spec: ModelSpec, files: Snapshot) -> None:
-        with self._lock:
-            self._watches[spec.name] = _Watch(spec, files, failed=False, mark=None)
-
-    def watch_failed(self, spec: ModelSpec, files: Snapshot, mark: Path | None = None) -> None:
-        """Any change may be the fix: also one to the class's source, or the removal of its crash mark."""
+    def watch(self, spec: ModelSpec, files: Snapshot, *, failed: bool, mark: Path | None = None) -> None:
+        """After a failure, any change may be the fix: also to the class's source, or to its crash mark."""
         if mark:
             files = replace(files, stamps={**files.stamps, str(mark): stamp(mark)})
         with self._lock:
-            self._watches[spec.name] = _Watch(spec, files, failed=True, mark=mark)
+            self._watches[spec.name] = _ModelWatch(spec, files, failed, [mark] if mark else [])
 
     def forget(self, name: str) -> None:
         with self._lock:
             self._watches.pop(name, None)
 
     def look_soon(self, name: str) -> None:
-        """For a model that has a request: it need not wait for its turn."""
+        """The model need not wait for its turn."""
         with self._lock:
             self._urgent.add(name)
 
     def take_changed(self) -> Iterator[str]:
         """Look at some of the models. Call it from one thread, several times a second."""
         for name, watch in self._next_watches().items():
-            if not watch.latest.is_current():
-                watch.refresh()
-                self._changing.add(name)
-            elif name in self._changing:
-                self._changing.remove(name)
-                tried, watch.tried = watch.tried, watch.latest
-                is_different = watch.failed and watch.latest.stamps != tried.stamps
-                if is_different or watch.latest.is_replacement_of(tried, watch.spec):
-                    yield name
+            if watch.needs_a_load():
+                yield name
+            elif watch.is_pending:
+                self.look_soon(name)
 
-    def _next_watches(self) -> dict[str, _Watch]:
+    def _next_watches(self) -> dict[str, _ModelWatch]:
         with self._lock:
-            names, self._urgent = self._urgent | self._changing, set()
+            names, self._urgent = self._urgent, set()
             self._round = self._round or deque(self._watches)
             files = 0
             while self._round and files < _FILES_PER_LOOK:
-                names.add(name := self._round.popleft())
-                files += max(1, len(watch.latest)) if (watch := self._watches.get(name)) else 0
+                name = self._round.popleft()
+                if name in self._watches:
+                    names.add(name)
+                    files += max(1, len(self._watches[name].state))
             return {name: self._watches[name] for name in names if name in self._watches}

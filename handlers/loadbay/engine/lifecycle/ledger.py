@@ -31,7 +31,7 @@ class Ledger:
             return
         if pages := size.pages:
             self._users[pages] += sign
-            if self._users[pages] != (sign > 0):  # It is neither the first to map them nor the last to go.
+            if self._users[pages] != (1 if sign > 0 else 0):  # Another model maps the same pages.
                 return
             if sign < 0:
                 del self._users[pages]
@@ -57,17 +57,16 @@ class Ledger:
         self, spec: ModelSpec, wanted: Estimate, config: Config, reserved: int = 0
     ) -> Iterator[Failure]:
         """Why this model must not load now. Other loads are about to take `reserved` bytes."""
-        is_new = wanted.pages not in self._users
-        budget, needed = (
-            config.settings.memory_budget,
-            wanted.bytes * wanted.copies * is_new + wanted.process_bytes,
-        )
-        if budget and wanted.bytes and self.weights + wanted.weight_bytes * is_new > budget:
+        budget, weights, needed = config.settings.memory_budget, self.weights, wanted.process_bytes
+        if wanted.pages not in self._users:
+            weights += wanted.weight_bytes
+            needed += wanted.bytes * wanted.copies
+        if budget and wanted.bytes and weights > budget:
             failure = over_budget(spec, wanted.weight_bytes, self.weights, config)
         elif (addresses := free_addresses()) and wanted.bytes > addresses.free + self._freed_addresses:
             failure = out_of_addresses(spec, wanted.bytes, addresses)
-        elif needed and needed > (room := self._room(wanted, reserved)).free + self._freed_private:
-            failure = out_of_memory(spec, needed, room, config.deployment.workers)
+        elif needed and needed > self._room(wanted, reserved).free + self._freed_private:
+            failure = out_of_memory(spec, needed, self._room(wanted, reserved), config.deployment.workers)
         else:
             return
         yield replace(failure, stage="load")

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+from loadbay.engine.lifecycle.waits import Postponed, Waits
 from loadbay.failures import traceback_text
 from loadbay.host.processors import cpu_count
 
@@ -17,23 +18,18 @@ SLOW_SECONDS, FURTHER_SECONDS = 3.0, 0.25
 _POSTPONED_SECONDS = 0.05
 
 
-class Postponed(Exception):
-    """The load cannot start yet. It is tried again soon, or after the load of the model `behind`."""
-
-    def __init__(self, behind: str | None = None) -> None:
-        self.behind = behind
-
-
 class LoadQueue:
-    def __init__(self, load: Callable[[str, float], bool], is_isolated: Callable[[str], bool]) -> None:
+    def __init__(
+        self, load: Callable[[str, float], bool], is_isolated: Callable[[str], bool], waits: Waits
+    ) -> None:
         """`load` is given a name, and for how many seconds it has been postponed. It returns True for a
         failure that an overlapping load may have caused, and is then called again when none is running.
         """
-        self._load, self._is_isolated, self._cpus = load, is_isolated, cpu_count()
+        self._load, self._is_isolated, self._waits, self._cpus = load, is_isolated, waits, cpu_count()
         self._waiting: OrderedDict[str, None] = OrderedDict()
         self._running: dict[str, float] = {}
         self._postponed: dict[str, float] = {}
-        """When each is due."""
+        """When each postponed load is due."""
         self._behind: dict[str, list[str]] = {}
         self._postponed_since: dict[str, float] = {}
         self._queued: set[str] = set()
@@ -43,8 +39,9 @@ class LoadQueue:
         self._to_try_alone: set[str] = set()
         self._changed = threading.Condition()
         self._is_stopping = False
-        self._thread = threading.Thread(target=self._dispatch, name="loadbay-loads", daemon=True)
-        self._thread.start()
+
+    def start(self) -> None:
+        threading.Thread(target=self._dispatch, name="loadbay-loads", daemon=True).start()
 
     def put(self, names: Iterable[str], *, first: bool = False, again: bool = False) -> None:
         """With `again`, a load that is running is followed by another, since its input has changed."""
@@ -62,7 +59,6 @@ class LoadQueue:
             self._is_stopping = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._running)
-        self._thread.join()
 
     def _enqueue(self, name: str, first: bool) -> None:
         self._queued.add(name)
@@ -86,7 +82,8 @@ class LoadQueue:
                 self._changed.wait(min(times) - now if times else None)
 
     def _next_start(self, now: float) -> float:
-        if not (starts := self._running.values()):
+        starts = self._running.values()
+        if not starts:
             return now
         if len(starts) < self._cpus and self._is_isolated(next(iter(self._waiting))):
             return now
@@ -107,20 +104,24 @@ class LoadQueue:
 
     def _run(self, name: str) -> None:
         started = time.monotonic()
-        since, postponed, is_doubtful = self._postponed_since.pop(name, started), None, False
+        since, postponed, may_be_from_overlap = self._postponed_since.pop(name, started), None, False
         try:
-            is_doubtful = self._load(name, started - since)
+            may_be_from_overlap = self._load(name, started - since)
         except Postponed as reason:
             postponed = reason
         except BaseException as error:
             log.error("loadbay: the load of %s could not be reported%s", name, traceback_text(error))
+        if postponed:
+            self._waits.note(name, postponed.reason)
+        else:
+            self._waits.end(name)
         with self._changed:
             del self._running[name]
             if postponed:
                 self._postponed_since[name] = since
                 self._postpone(name, postponed.behind, waited=started - since)
             else:
-                self._finish(name, is_doubtful)
+                self._finish(name, may_be_from_overlap)
             self._overlapped.discard(name)
             self._again.discard(name)
             self._changed.notify_all()
@@ -131,11 +132,11 @@ class LoadQueue:
         else:
             self._postponed[name] = time.monotonic() + _POSTPONED_SECONDS * min(1 + waited, 10)
 
-    def _finish(self, name: str, is_doubtful: bool) -> None:
+    def _finish(self, name: str, may_be_from_overlap: bool) -> None:
         self._queued.remove(name)
         if name in self._again:
             self._enqueue(name, first=False)
-        elif is_doubtful and name in self._overlapped:
+        elif may_be_from_overlap and name in self._overlapped:
             self._to_try_alone.add(name)
         for pipeline in self._behind.pop(name, ()):
             self._enqueue(pipeline, first=True)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -38,39 +38,22 @@ if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration
 
 
-@dataclass(frozen=True)
 class Loaded:
-    model: Model
-    task: Task
-    backend: Backend
-    peers: Mapping[str, Model]
-    bytes: int
-    holds: Mapping[torch.device, int] = field(default_factory=dict)
-    """The bytes of its tensors on each device."""
-    verified: bool = False
-    tuning: Mapping[str, Any] | None = None
-    warnings: tuple[Failure, ...] = ()
+    """A model that is loaded in this process."""
 
-    @property
-    def spec(self) -> ModelSpec:
-        return self.task.spec
-
-    @property
-    def device(self) -> torch.device:
-        return self.task.device
+    def __init__(self, model: Model, task: Task, backend: Backend, peers: Mapping[str, Model]) -> None:
+        self.model, self.task, self.backend, self.peers = model, task, backend, peers
+        self.spec, self.device, self.pid = task.spec, task.device, os.getpid()
+        self.takes_one_at_a_time = runs_singly(self.spec) and keeps(model, "inference")
+        self.bytes, self.holds = _measure(model, backend, self.device, peers)
+        self.warnings: Sequence[Failure] = ()
+        self._is_verified = False
+        self._tuning: Mapping[str, Any] | None = None
 
     @property
     def generator(self) -> "TextGeneration | None":
         """Its task, if requests may go straight to a language model's scheduler."""
         return cast("TextGeneration", self.task) if self.task.generates else None
-
-    @property
-    def pid(self) -> int:
-        return os.getpid()
-
-    @property
-    def takes_one_at_a_time(self) -> bool:
-        return runs_singly(self.spec) and keeps(self.model, "inference")
 
     def run_batch(
         self, requests: Sequence[Request], deliver: Deliver, send_part: SendPart, threads: int
@@ -88,12 +71,12 @@ class Loaded:
             "backend": self.backend.name if self._is_loaded_by_backend else "class",
             "device": device_name(self.spec, self.device),
             "bytes": self.bytes,
-            "warmup": "passed" if self.verified else "unverified",
-            **({"tuning": self.tuning} if self.tuning else self.backend.facts(self.model.module)),
+            "warmup": "passed" if self._is_verified else "unverified",
+            **({"tuning": self._tuning} if self._tuning else self.backend.facts(self.model.module)),
         }
 
     def close(self) -> None:
-        """A module that a peer lent it is not its to close."""
+        """A module that it has borrowed from a peer stays open."""
         if not any(self.model.module is peer.module for peer in self.peers.values()):
             self.backend.close(self.model.module)
 
@@ -106,20 +89,22 @@ class Loaded:
         with torch.inference_mode(), pinned(self.task.device):
             return self.task.warm_up(self.model)
 
-    def _made_ready(self, tune_until: float | None) -> "Loaded":
+    def make_ready(self, tune_until: float | None) -> None:
         spec = self.task.spec
         narrows = spec.dtype in ("bfloat16", "float16") and not self.backend.applies_dtype
         wants_tuning = narrows or (spec.optimize and (self.backend.tunable or not self.backend.applies_dtype))
         if tune_until is None or not wants_tuning:
-            return replace(self, verified=self._warm_up())
+            self._is_verified = self._warm_up()
+            return
         from loadbay.models.tuning.tuner import warm_up_and_tune  # most workers never need it
 
         tunable = self.backend.tunable and self._is_loaded_by_backend
         source = self.backend.source(spec) if tunable else None
-        verified, result = warm_up_and_tune(spec, self.model, source, self._warm_up, tune_until)
-        size = weight_bytes(self.model.module) if result.kept else self.bytes
+        self._is_verified, result = warm_up_and_tune(spec, self.model, source, self._warm_up, tune_until)
+        self._tuning = result.model_dump(exclude_none=True)
+        if result.kept:
+            self.bytes = weight_bytes(self.model.module)
         reclaim()
-        return replace(self, verified=verified, bytes=size, tuning=result.model_dump(exclude_none=True))
 
 
 def runs_singly(spec: ModelSpec) -> bool:
@@ -146,15 +131,16 @@ def load_model(
         loaded = _assemble(spec, backend, device, peers, load_module)
     with ExitStack() as on_failure:
         on_failure.callback(loaded.close)
-        if failures := errors(found := list(check_module(loaded.model, loaded.task))):
+        found = list(check_module(loaded.model, loaded.task))
+        if failures := errors(found):
             raise LoadError(*failures)
         loaded.task.adapt_to(loaded.model.module)
         on_stage("warmup")
         with stage("warm-up", spec.name):
-            ready = loaded._made_ready(tune_until)
+            loaded.make_ready(tune_until)
         on_failure.pop_all()
-    warnings = [*found, *loaded.task.warnings()]
-    return replace(ready, warnings=tuple(replace(one, model=spec.name) for one in warnings))
+    loaded.warnings = tuple(replace(one, model=spec.name) for one in [*found, *loaded.task.warnings()])
+    return loaded
 
 
 def _assemble(
@@ -181,21 +167,20 @@ def _assemble(
     _refuse_echo(model, spec, kept_nothing=vars(model).keys() == given)
     put_in_eval_mode(model, spec)
     _refuse_meta_tensors([value for value in vars(model).values() if isinstance(value, torch.nn.Module)])
+    return Loaded(model, task, backend, peers)
 
+
+def _measure(
+    model: Model, backend: Backend, device: torch.device, peers: Mapping[str, Model]
+) -> tuple[int, Mapping[torch.device, int]]:
+    """The bytes of its weights in all, and on each device. A module that a peer lent it does not count."""
     borrowed = {id(peer.module) for peer in peers.values()}
-    own: Counter[torch.device] = (
-        Counter() if id(model.module) in borrowed else backend.measure(model.module, device)
-    )
+    own: Counter[torch.device] = Counter()
+    if id(model.module) not in borrowed:
+        own = backend.measure(model.module, device)
     others = [value for value in vars(model).values() if id(value) not in {*borrowed, id(model.module)}]
     size = own.total() + sum(weight_bytes(other) for other in others if isinstance(other, torch.nn.Module))
-    return Loaded(
-        model,
-        task,
-        backend,
-        peers,
-        size,
-        own + bytes_by_device(others if torch.cuda.is_initialized() else []),
-    )
+    return size, own + bytes_by_device(others if torch.cuda.is_initialized() else [])
 
 
 def _load_path(spec: ModelSpec, backend: Backend, device: torch.device) -> Any:

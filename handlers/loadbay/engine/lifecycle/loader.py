@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,8 @@ from loadbay.config import ModelSpec
 from loadbay.engine.crash.journal import Excluded, Journal
 from loadbay.engine.lifecycle.admission import Admission, Claim, NoRoomYet, clear_gpu
 from loadbay.engine.lifecycle.attempt import Attempt, Load
-from loadbay.engine.lifecycle.harm import as_warning, is_to_be_isolated, may_be_isolated
+from loadbay.engine.lifecycle.isolation_policy import fault_warning, is_to_be_isolated, may_be_isolated
 from loadbay.engine.lifecycle.load_checks import damaged_files
-from loadbay.engine.lifecycle.load_queue import Postponed
 from loadbay.engine.lifecycle.load_sequence import load_model
 from loadbay.engine.lifecycle.oom_details import ran_out, with_holders
 from loadbay.engine.lifecycle.peers import Peers
@@ -31,6 +30,7 @@ from loadbay.engine.lifecycle.replicas import Instance, OnStage, Replicas, load_
 from loadbay.engine.lifecycle.revision import Revision
 from loadbay.engine.lifecycle.running_calls import RunningCalls
 from loadbay.engine.lifecycle.store import ModelStore
+from loadbay.engine.lifecycle.waits import QUIET_SECONDS, Postponed, Waits
 from loadbay.engine.lifecycle.write_guard import GuardedFile, WriteGuard
 from loadbay.engine.runtime.placement import place, spread
 from loadbay.engine.runtime.reclaim import reclaim
@@ -48,14 +48,12 @@ from loadbay.models.backends.registry import backend_for
 
 log = logging.getLogger("loadbay")
 
-# A load for a request is reported only after this long, so that readiness does not flap with each cold one.
-_QUIET_SECONDS = 1
 _SLOW_TO_READ_BYTES = 1 << 30
 _WRITER_SECONDS = 5
 _FATAL_TO_A_WORKER = (Kind.CRASHED, Kind.TIMEOUT)
 
 
-OnHarm = Callable[[Instance, Failure], None]
+OnFault = Callable[[Instance, Failure], None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class LoadRequest:
     """One for each replica."""
     peers: Callable[[], Mapping[str, Model]]
     """Makes the `uses` of one replica."""
-    on_harm: OnHarm
+    on_fault: OnFault
     may_tune: bool = True
 
 
@@ -92,17 +90,17 @@ class Loader:
         store: ModelStore,
         admission: Admission,
         calls: RunningCalls,
-        on_harm: OnHarm,
+        waits: Waits,
+        on_fault: OnFault,
     ) -> None:
         self._findings, self._store, self._admission, self._calls = findings, store, admission, calls
         self._journal, self._guard, self._context = context.journal, context.guard, context
-        self._on_harm = on_harm
+        self._waits, self._on_fault = waits, on_fault
         self.requests_may_run = threading.Event()
         self.requests_may_run.set()
 
-    def claim_for(self, spec: ModelSpec, peers: Peers | None = None, *, isolated: bool = False) -> Claim:
+    def _claim_for(self, spec: ModelSpec, peers: Peers, *, isolated: bool = False) -> Claim:
         """A class without a `path` has no size until it has loaded once."""
-        peers = peers or Peers()
         device = place(spec, self._context.device, peers.models().values())
         size = estimate(spec, device.type, isolated)
         if not spec.file and (measured := self._store[spec.name].last_estimate):
@@ -121,26 +119,27 @@ class Loader:
             self._refuse_if_it_never_fits(spec, peers)
             content = model_id(spec)
             mark = mark_name(spec, content)
-            isolated = is_to_be_isolated(spec, self._journal.marks.harm(mark))
+            isolated = is_to_be_isolated(spec, self._journal.marks.fault(mark))
             record = self._take_turn(spec, mark, isolated, during_load)
             warnings = self._check(spec)
-            claim = self.claim_for(spec, peers, isolated=isolated)
+            claim = self._claim_for(spec, peers, isolated=isolated)
             held.callback(self._admission.settle, claim)
             self._find_room(claim, record, may_wait=waited < spec.load_timeout)
-            self._try_replacement_apart(claim, peers, mark, record, held)
+            self._waits.end(spec.name)
+            self._try_replacement_in_child(claim, peers, mark, record, held)
 
             started, private = time.monotonic(), private_bytes()
             replicas = self._load_replicas(claim, peers, mark, record, held)
             held.callback(replicas.close)
             revision = Revision(
                 replicas,
-                _kept(claim, replicas.first),
+                _held_estimate(claim, replicas.first),
                 mark,
                 self._calls,
                 peers,
                 revision_id(content, peers.ids()),
-                self._keep_mapped(replicas, claim.size, files),
-                self.harm_warning(spec, mark),
+                self._guard_mapped_files(replicas, claim.size, files),
+                fault_warning(spec, self._journal.marks, mark),
                 warnings,
                 load_seconds=round(time.monotonic() - started, 3),
                 private_bytes=max(0, private_bytes() - private),
@@ -151,17 +150,23 @@ class Loader:
         self._journal.pauses.end(backend_for(spec).name)
         return revision
 
-    def harm_warning(self, spec: ModelSpec, mark: str) -> Failure | None:
-        marks = self._journal.marks
-        return as_warning(spec, harm, marks.harm_file(mark)) if (harm := marks.harm(mark)) else None
+    def refuse_if_never_together(self, specs: Sequence[ModelSpec]) -> None:
+        """`specs` are all that a pipeline needs, and lastly the pipeline itself."""
+        claims = []
+        for spec in specs:
+            if not self._store[spec.name].revision:
+                with suppress(LoadError, OSError):  # Its own load will say what is wrong with it.
+                    claims.append(self._claim_for(spec, Peers()))
+        loaded = filter(None, (self._store[spec.name].revision for spec in specs[:-1]))
+        self._admission.refuse_if_never_together(self._store, claims, loaded)
 
     def _refuse_if_it_never_fits(self, spec: ModelSpec, peers: Peers) -> None:
-        """Before a large file is read whole for its identity."""
+        """Spares reading a large file whole, for its identity, only to refuse it afterwards."""
         file = stamp(spec.file) if spec.file else None
         if not file or file.size < _SLOW_TO_READ_BYTES or self._store[spec.name].revision:
             return
         try:
-            claim = self.claim_for(spec, peers)
+            claim = self._claim_for(spec, peers)
         except (LoadError, OSError):
             return  # The check says what is wrong with it.
         if claim.device.type == "cpu":
@@ -170,17 +175,18 @@ class Loader:
     def _take_turn(self, spec: ModelSpec, mark: str, isolated: bool, during_load: ExitStack) -> Path:
         """One worker at a time loads a model, so that it is tuned or downloaded once, and kills only one."""
         backend = backend_for(spec)
-        excludes = [f"{self._context.archive}/{spec.name}", *[backend.name] * backend.serial_loads]
+        excludes = [f"{self._context.archive}/{spec.name}"]
+        if backend.serial_loads:
+            excludes.append(backend.name)
         try:
             record = during_load.enter_context(
                 self._journal.load(mark, spec.load_timeout, excludes, isolated=isolated)
             )
         except Excluded:
-            raise Postponed from None
+            raise Postponed("other_load") from None
         if crash := self._journal.marks.crash(mark) or self._journal.pauses.obstacle(backend.name):
             raise LoadError(crash)
-        suspicion = self._journal.marks.suspicion(mark)
-        if suspicion and suspicion.needs_the_worker_alone:
+        if self._journal.marks.must_load_alone(mark):
             self.requests_may_run.clear()
             during_load.callback(self.requests_may_run.set)
         return record
@@ -188,12 +194,10 @@ class Loader:
     @stage("check")
     def _check(self, spec: ModelSpec) -> list[Failure]:
         """Raises the errors, and gives the warnings."""
-        is_retry = self._store[spec.name].state == "failed"
-        of_versions = (
-            check_entries(replace(self._findings.config, models={spec.name: spec}), self._findings.frontend)
-            if is_retry
-            else ()
-        )
+        config = self._findings.config
+        of_versions: list[Failure] = []
+        if self._store[spec.name].state == "failed":  # A package may have been installed since.
+            of_versions += check_entries(replace(config, models={spec.name: spec}), self._findings.frontend)
         found = list(check_model(spec, digest=True))
         if faults := errors([*of_versions, *found]) or list(damaged_files(spec)):
             raise LoadError(*faults)
@@ -205,13 +209,13 @@ class Loader:
             leaving = self._admission.admit(self._store, claim, reserved)
         except LoadError as error:
             if isinstance(error, NoRoomYet) and (may_wait or not error.failures):
-                raise Postponed from None
+                raise Postponed("memory") from None
             raise LoadError(*self._with_holders(error.failures, claim.device)) from None
         self._store.want(claim.spec.name, quietly=False)  # It is idle, if its old revision had to go.
         if not self._store.wait_until_closed(leaving, claim.spec.load_timeout):
-            raise Postponed
+            raise Postponed("memory")
 
-    def _try_replacement_apart(
+    def _try_replacement_in_child(
         self, claim: Claim, peers: Peers, mark: str, record: Path, held: ExitStack
     ) -> None:
         """A load that crashed or hung in the worker would take the version that serves with it.
@@ -235,7 +239,7 @@ class Loader:
         if claim.is_isolated:
             devices = spread(spec, claim.device, claim.size.replicas)
             load = partial(
-                self._context.load_isolated, LoadRequest(spec, devices, peers.models, self._on_harm)
+                self._context.load_isolated, LoadRequest(spec, devices, peers.models, self._on_fault)
             )
         outcome = self._attempt(claim, load, record, held)
         if isinstance(outcome, list) and self._make_room_on_device(claim, outcome):
@@ -250,13 +254,13 @@ class Loader:
     ) -> Replicas:
         spec = claim.spec
 
-        def note_harm(failure: Failure) -> None:
+        def note_fault(failure: Failure) -> None:
             failure = replace(failure, model=spec.name)
-            self._journal.marks.note_harm(mark, failure)
+            self._journal.marks.note_fault(mark, failure)
             log_failures([failure])
 
         def load(_: int, on_stage: OnStage, tune_until: float) -> Instance:
-            guard = torch_defaults_kept(note_harm, "load", stop=may_be_isolated(spec))
+            guard = torch_defaults_kept(note_fault, "load", stop=may_be_isolated(spec))
             with guard if spec.runs_users_code else nullcontext():
                 return load_model(spec, claim.device, peers, on_stage, tune_until)
 
@@ -285,14 +289,15 @@ class Loader:
         return True
 
     def _beat(self, name: str) -> Callable[[Mapping[str, int]], None]:
-        loud_at = time.monotonic() + _QUIET_SECONDS
+        loud_at = time.monotonic() + QUIET_SECONDS
         shown: Mapping[str, int] | None = None
 
         def beat(progress: Mapping[str, int]) -> None:
             nonlocal shown
             self._journal.beat()
             if progress != shown and (progress or time.monotonic() >= loud_at):
-                self._store.show_progress(name, shown := progress)
+                shown = progress
+                self._store.show_progress(name, progress)
 
         return beat
 
@@ -304,11 +309,13 @@ class Loader:
         for file in files:
             held.callback(file.release)
         if may_wait and any(file.is_being_written for file in files):
-            raise Postponed
+            raise Postponed("writer")
         return files
 
-    def _keep_mapped(self, replicas: Replicas, size: Estimate, files: list[GuardedFile]) -> list[GuardedFile]:
-        """A write to a file that the model has copied cannot harm it."""
+    def _guard_mapped_files(
+        self, replicas: Replicas, size: Estimate, files: list[GuardedFile]
+    ) -> list[GuardedFile]:
+        """Go on guarding only the files that the model has mapped, since it has copied the others."""
         spec = replicas.first.spec
         if spec.file and not (size.shared and len(files) == 1):
             mapped = {mapping.path for mapping in file_mappings(replicas.first.pid)}
@@ -316,9 +323,8 @@ class Loader:
             for file in files:
                 if file.path not in paths:
                     file.release()
-            files = [file for file in files if file.path in paths] or [
-                self._guard.take(path) for path in paths
-            ]
+            files = [file for file in files if file.path in paths]
+            files = files or [self._guard.take(path) for path in paths]
         for file in files:
             file.loaded(replicas.move_to_copy)
         return files
@@ -327,7 +333,7 @@ class Loader:
         return [with_holders(failure, device, self._store.open_revisions()) for failure in failures]
 
 
-def _kept(claim: Claim, loaded: Instance) -> Estimate:
+def _held_estimate(claim: Claim, loaded: Instance) -> Estimate:
     if claim.spec.file:
         return claim.size
     on_gpus = sum(size for device, size in loaded.holds.items() if device.type != "cpu")

@@ -81,7 +81,8 @@ class _Peer:
         return type(self.__choice.revision.loaded.model)  # for `isinstance`
 
     def __getattr__(self, name: str) -> Any:
-        model = (revision := self.__choice.revision).loaded.model
+        revision = self.__choice.revision
+        model = revision.loaded.model
         if isinstance(getattr(type(model), name, None), property):
             return _locked(self.__choice, revision, getattr, name)
         value = getattr(model, name)

@@ -25,26 +25,19 @@ if TYPE_CHECKING:
 class Instance(Protocol):
     """A loaded model, in the worker or in a child process."""
 
-    @property
-    def spec(self) -> ModelSpec: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def model(self) -> Model: ...
-    @property
-    def peers(self) -> Mapping[str, Model]: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def holds(self) -> Mapping[torch.device, int]: ...
+    spec: ModelSpec
+    device: torch.device
+    model: Model
+    peers: Mapping[str, Model]
+    bytes: int
+    holds: Mapping[torch.device, int]
+    """The bytes of its tensors on each device."""
+    warnings: Sequence[Failure]
+    pid: int
+    takes_one_at_a_time: bool
+
     @property
     def generator(self) -> TextGeneration | None: ...
-    @property
-    def warnings(self) -> Sequence[Failure]: ...
-    @property
-    def pid(self) -> int: ...
-    @property
-    def takes_one_at_a_time(self) -> bool: ...
 
     def run_batch(
         self, requests: Sequence[Request], deliver: Deliver, send_part: SendPart, threads: int
@@ -71,7 +64,7 @@ class Replica:
         self.call_lock = None if is_shared else threading.RLock()
 
     def begin(self) -> Instance:
-        """For a call that has taken this replica. A pipeline chooses among its peers anew."""
+        """Begin a call on this replica. A pipeline chooses anew among the members of its splits."""
         if isinstance(self.instance.peers, PeerModels):
             self.instance.peers.choose()
         return self.instance
@@ -173,7 +166,7 @@ def _try_lock(replica: Replica) -> bool:
 def load_replicas(
     wanted: int, load: LoadReplica, on_stage: OnStage, deadline: float, held: ExitStack | None = None
 ) -> Replicas:
-    """All of them, or else none."""
+    """Load every replica. If one fails, the others are closed."""
     with ExitStack() as on_failure:
         replicas = Replicas(wanted, load, held)
         on_failure.callback(replicas.close)

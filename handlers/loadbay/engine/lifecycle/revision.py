@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from loadbay.engine.lifecycle.harm import may_be_isolated
+from loadbay.engine.lifecycle.isolation_policy import may_be_isolated
 
 if TYPE_CHECKING:
     from loadbay.engine.lifecycle.peers import Peers
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Revision:
-    """It is closed once the store has retired it, and its last lease has come back."""
+    """A revision is closed once the store has retired it, and its last lease has come back."""
 
     def __init__(
         self,
@@ -27,27 +27,27 @@ class Revision:
         estimate: Estimate,
         mark: str,
         calls: RunningCalls,
-        uses: Peers,
+        peers: Peers,
         id_: str,
         files: Sequence[GuardedFile] = (),
-        harm: Failure | None = None,
+        fault_warning: Failure | None = None,
         warnings: Sequence[Failure] = (),
         **measured: float,
     ) -> None:
         self.replicas, self.estimate, self.mark, self.calls, self.id = replicas, estimate, mark, calls, id_
-        self.uses, self.peers = uses, (peers := uses.leases)
+        self.peers, self.peer_shares = peers.leases, peers.shares
         loaded = replicas.first
         self.spec, self.device, self.holds = loaded.spec, loaded.device, replicas.holds
-        self.harm, self.is_isolated = harm, loaded.pid != os.getpid()
+        self.fault_warning, self.is_isolated = fault_warning, loaded.pid != os.getpid()
         self.may_be_isolated = may_be_isolated(self.spec)
         self.facts = {"revision": id_, **loaded.facts(), "estimated_bytes": estimate.bytes, **measured}
         self.warnings = (*warnings, *loaded.warnings)
-        """Those of its files' check, and of its load."""
         self.downloads = ExitStack()
         """Keeps its remote files in the cache."""
         self._own_files = files
-        self._files: set[GuardedFile] = {*files, *(file for peer in peers for file in peer.revision._files)}
-        for peer in peers:
+        self._files: set[GuardedFile] = set(files)
+        for peer in self.peers:
+            self._files |= peer.revision._files
             peer.holder = self
 
         # These belong to the store, and change only under its lock.

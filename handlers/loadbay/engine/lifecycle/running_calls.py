@@ -30,28 +30,28 @@ class RevisionIsStuck(InferenceTimeout):
 
 
 @dataclass(eq=False)
-class Call:
+class RunningCall:
     revision: Revision
     replica: Replica
     thread: int
     started: float
     deadline: float
-    outer: Call | None
+    outer: RunningCall | None
     """The pipeline's call that made this one."""
     on_timeout: Callable[[InferenceTimeout], None] | None
     is_waiting: bool = False
-    """For a peer that is answering another thread."""
+    """It waits for a peer that is answering another thread."""
     has_timed_out: bool = False
     has_returned: bool = False
 
-    def chain(self) -> list[Call]:
+    def chain(self) -> list[RunningCall]:
         """This call, and those around it from the inside out."""
         return [self, *(self.outer.chain() if self.outer else ())]
 
 
 @dataclass(frozen=True)
 class Overdue:
-    culprit: Call
+    culprit: RunningCall
     """The call that used up the time. It and the calls around it have timed out."""
     seconds: float
     """The timeout that has passed."""
@@ -60,10 +60,10 @@ class Overdue:
 
 class RunningCalls:
     def __init__(
-        self, table: CallTable, default_timeout: float, on_harm: Callable[[Revision, Failure], None]
+        self, table: CallTable, default_timeout: float, on_fault: Callable[[Revision, Failure], None]
     ) -> None:
-        self._table, self._default_timeout, self._on_harm = table, default_timeout, on_harm
-        self._innermost: dict[int, Call] = {}
+        self._table, self._default_timeout, self._on_fault = table, default_timeout, on_fault
+        self._innermost: dict[int, RunningCall] = {}
         self._lock = threading.Lock()
 
     @contextmanager
@@ -72,7 +72,7 @@ class RunningCalls:
         revision: Revision,
         on_timeout: Callable[[InferenceTimeout], None] | None = None,
         replica: Replica | None = None,
-    ) -> Iterator[Call]:
+    ) -> Iterator[RunningCall]:
         """Give this thread a replica of the model. If the worker dies meanwhile, the model is a suspect.
 
         `replica` is the one in which its work has begun. A language model's needs no lock.
@@ -83,9 +83,8 @@ class RunningCalls:
             replica = self._take_replica(revision, replica, outer)
         try:
             now = time.monotonic()
-            call = Call(
-                revision, replica, thread, now, self._deadline(revision, now, outer), outer, on_timeout
-            )
+            deadline = self._deadline(revision, now, outer)
+            call = RunningCall(revision, replica, thread, now, deadline, outer, on_timeout)
             if on_progress.get(None):  # A warm-up runs under its load's own timeout and record.
                 with self._torch_defaults_kept(revision):
                     yield call
@@ -105,8 +104,8 @@ class RunningCalls:
         finally:
             revision.replicas.give_back(replica)
 
-    def renew(self, call: Call) -> None:
-        """Each part of a stream restarts the default timeout, as it restarts TorchServe's own."""
+    def renew(self, call: RunningCall) -> None:
+        """Each part of a stream restarts the default timeout, as it restarts the frontend's."""
         with self._lock:
             if not call.revision.spec.timeout and self._innermost.get(call.thread) is call:
                 call.started = time.monotonic()
@@ -117,19 +116,19 @@ class RunningCalls:
         return {call.revision for call in list(self._innermost.values())}
 
     def take_overdue(self) -> list[Overdue]:
-        """One for each thread past its deadline. The calls that timed out count as running no longer."""
+        """Gives one for each thread past its deadline, and takes its calls off the running ones."""
         now = time.monotonic()
         with self._lock:
             late = [call for call in self._innermost.values() if call.deadline < now and not call.is_waiting]
             return [self._time_out(innermost, now) for innermost in late]
 
-    def interrupt(self, call: Call) -> None:
+    def interrupt(self, call: RunningCall) -> None:
         """Once the call has returned, its thread may be closing a model, or may have ended."""
         with self._lock:
             if not call.has_returned:
                 interrupt(call.thread, Interrupted)
 
-    def _time_out(self, innermost: Call, now: float) -> Overdue:
+    def _time_out(self, innermost: RunningCall, now: float) -> Overdue:
         chain = innermost.chain()
         # The call whose own timeout has passed, unless it has spent most of that in one call of a peer.
         owner = next(call for call in reversed(chain) if call.deadline == innermost.deadline)
@@ -144,11 +143,11 @@ class RunningCalls:
         self._set(innermost.thread, innermost if innocent else None)
         return Overdue(culprit, round(owner.deadline - owner.started, 3), not innocent)
 
-    def _deadline(self, revision: Revision, started: float, outer: Call | None) -> float:
+    def _deadline(self, revision: Revision, started: float, outer: RunningCall | None) -> float:
         own = started + (revision.spec.timeout or self._default_timeout)
         return min(own, outer.deadline if outer else math.inf)
 
-    def _take_replica(self, revision: Revision, wanted: Replica | None, outer: Call | None) -> Replica:
+    def _take_replica(self, revision: Revision, wanted: Replica | None, outer: RunningCall | None) -> Replica:
         if replica := revision.replicas.take(0, wanted):
             return replica
         try:
@@ -157,18 +156,18 @@ class RunningCalls:
             while True:
                 if replica := revision.replicas.take(_LOCK_POLL_SECONDS, wanted):
                     return replica
-                _refuse_if_stuck(revision)
+                name = revision.spec.name
+                if revision.is_stuck:
+                    raise RevisionIsStuck(f"{name} has crashed or passed its timeout in another request.")
                 if outer and outer.deadline < time.monotonic() + 2 * _LOCK_POLL_SECONDS:
-                    name = outer.revision.spec.name
-                    raise InferenceTimeout(
-                        f"{name} passed its timeout while it waited for {revision.spec.name}."
-                    )
+                    pipeline = outer.revision.spec.name
+                    raise InferenceTimeout(f"{pipeline} passed its timeout while it waited for {name}.")
         finally:
             if outer:
                 outer.is_waiting = False
 
-    def _set(self, thread: int, call: Call | None) -> None:
-        """Under the lock."""
+    def _set(self, thread: int, call: RunningCall | None) -> None:
+        """The caller holds the lock."""
         if call is None:
             del self._innermost[thread]
             self._table.clear(thread)
@@ -181,10 +180,5 @@ class RunningCalls:
         if revision.is_isolated or not revision.spec.runs_users_code:
             return nullcontext()
         return torch_defaults_kept(
-            partial(self._on_harm, revision), "inference", stop=revision.may_be_isolated
+            partial(self._on_fault, revision), "inference", stop=revision.may_be_isolated
         )
-
-
-def _refuse_if_stuck(revision: Revision) -> None:
-    if revision.is_stuck:
-        raise RevisionIsStuck(f"{revision.spec.name} has crashed or passed its timeout in another request.")

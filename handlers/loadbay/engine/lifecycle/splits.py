@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import random
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
+from loadbay.engine.lifecycle.load_checks import upstream_failure
+
 if TYPE_CHECKING:
+    from loadbay.config import ModelSpec
     from loadbay.engine.lifecycle.store import Slot, State
+    from loadbay.failures import Failure
 
 Member = TypeVar("Member")
 
@@ -15,18 +21,47 @@ _BEST_FIRST: tuple[State, ...] = ("ready", "idle", "loading", "failed")
 _random = random.Random()  # A model's code may seed the module's own.
 
 
-def state_of(weights: Mapping[str, float], slots: Mapping[str, Slot]) -> State:
-    return min((slots[name].state for name, weight in weights.items() if weight), key=_BEST_FIRST.index)
+class Splits:
+    """The store asks it, under its lock, what a change of one slot means for the splits."""
+
+    def __init__(self, slots: Mapping[str, Slot]) -> None:
+        self._slots = slots
+        self._by_member: dict[str, set[str]] = defaultdict(set)
+
+    def containing(self, member: str) -> list[str]:
+        return [name for name in self._by_member.get(member, ()) if member in (self._slots[name].split or ())]
+
+    def with_members_state(self, name: str, slot: Slot) -> Slot:
+        """A split takes the best state of its members. Any other slot is given back as it is."""
+        if not (slot.split and slot.spec):
+            return slot
+        for member in slot.split:
+            self._by_member[member].add(name)
+        state = state_of(slot.split, self._slots)
+        failures = [one for one in slot.failures if one.severity == "warning"]
+        if state == "failed":
+            failures += member_failures(slot.spec)
+        return replace(slot, state=state, failures=tuple(failures))
+
+
+def member_failures(spec: ModelSpec) -> list[Failure]:
+    members = [member for member, weight in (spec.split or {}).items() if weight]
+    return [replace(upstream_failure(spec, member), model=spec.name) for member in members]
+
+
+def state_of(split: Mapping[str, float], slots: Mapping[str, Slot]) -> State:
+    return min((slots[name].state for name, weight in split.items() if weight), key=_BEST_FIRST.index)
 
 
 def shares_of(name: str, slots: Mapping[str, Slot]) -> dict[str, float]:
-    """The models that stand for this name now. One that is failed or loading does only if none is better."""
-    if not (weights := slots[name].split):
+    """Each model's share of this name's requests. A failed or loading one has none while another answers."""
+    split = slots[name].split
+    if not split:
         return {name: 1}
     best = slots[name].state
     wanted = {"ready", "idle"} if best == "ready" else {best}
-    members = {one: weight for one, weight in weights.items() if weight and slots[one].state in wanted}
-    members = members or {one: weight for one, weight in weights.items() if weight}  # One has just changed.
+    members = {one: weight for one, weight in split.items() if weight and slots[one].state in wanted}
+    members = members or {one: weight for one, weight in split.items() if weight}  # One has just changed.
     shares: dict[str, float] = {}
     for member, weight in members.items():
         for model, share in shares_of(member, slots).items():
@@ -34,16 +69,17 @@ def shares_of(name: str, slots: Mapping[str, Slot]) -> dict[str, float]:
     return shares
 
 
-def can_take_over(weights: Mapping[str, float], slots: Mapping[str, Slot]) -> bool:
-    """Not while most of its weight is loading, since a canary that loaded first would get every request."""
+def can_take_over(split: Mapping[str, float], slots: Mapping[str, Slot]) -> bool:
+    """An edited split waits while most of its traffic would go to models that are still loading."""
     total = dict.fromkeys(_BEST_FIRST, 0.0)
-    for name, weight in weights.items():
+    for name, weight in split.items():
         total[slots[name].state] += weight
-    return 0 < total["ready"] + total["idle"] >= total["loading"]
+    can_answer = total["ready"] + total["idle"]
+    return can_answer > 0 and can_answer >= total["loading"]
 
 
-def leads_to(name: str, weights: Mapping[str, float], slots: Mapping[str, Slot]) -> bool:
-    return any(one == name or leads_to(name, slots[one].split or {}, slots) for one in weights)
+def leads_to(name: str, split: Mapping[str, float], slots: Mapping[str, Slot]) -> bool:
+    return any(one == name or leads_to(name, slots[one].split or {}, slots) for one in split)
 
 
 def pick(shares: Mapping[Member, float]) -> Member:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from loadbay.checks.model_id import model_id, revision_id
-from loadbay.engine.lifecycle.harm import is_to_be_isolated
-from loadbay.engine.lifecycle.load_checks import upstream_failure
 from loadbay.engine.lifecycle.revision import Lease, Revision
-from loadbay.engine.lifecycle.splits import leads_to, state_of
+from loadbay.engine.lifecycle.splits import Splits, leads_to
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.failures import Failure, Kind, errors, traceback_text
 from loadbay.host.mappings import unmapping
@@ -28,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("loadbay")
 
 State = Literal["idle", "loading", "ready", "failed"]
+WaitReason = Literal["peer", "writer", "memory", "other_load", "restart"]
 Span = tuple[float, float | None]
 """When a load began and ended, by the clock that all workers share."""
 
@@ -41,13 +39,13 @@ class Slot:
     state: State
     _: KW_ONLY
     warnings: tuple[Failure, ...] = ()
-    """Those of the first check, less any that a revision has taken over."""
+    """Preflight warnings that the loaded revision has not repeated."""
     revision_warnings: tuple[Failure, ...] = ()
-    """Those of the last revision."""
     failures: tuple[Failure, ...] = ()
-    """Those of the last load."""
-    harm: Failure | None = None
-    """As a warning: what it last did to the process that it ran in."""
+    """Why the last load failed."""
+    fault_warning: Failure | None = None
+    """Its last crash, hang or other fault while it served."""
+    waiting_for: WaitReason | None = None
     revision: Revision | None = None
     last_estimate: Estimate | None = None
     progress: Mapping[str, int] | None = None
@@ -81,33 +79,7 @@ class Slot:
         return bool(self.revision or (self.split and self.can_answer))
 
     def all_failures(self) -> list[Failure]:
-        return [*self.failures, *filter(None, [self.harm]), *self.revision_warnings, *self.warnings]
-
-    def entry(self) -> dict[str, Any]:
-        """This model's part of the report."""
-        entry: dict[str, Any] = {"state": self.state, "required": self.spec is None or self.spec.required}
-        if self.is_new:
-            entry["new"] = True
-        if self.spec and self.split:
-            entry |= {
-                "task": "split",
-                "split": dict(self.split),
-                "isolated": False,
-                "revision": revision_id(model_id(self.spec)),
-            }
-        elif self.spec:
-            entry["task"] = self.spec.task
-            entry["isolated"] = (
-                self.revision.is_isolated if self.revision else is_to_be_isolated(self.spec, self.harm)
-            )
-            entry["replicas"] = len(self.revision.replicas.running) if self.revision else 0
-        if self.spec and self.spec.load == "lazy":
-            entry["evictions"] = self.evictions
-        if self.progress:
-            entry["progress"] = dict(self.progress)
-        if self.revision:
-            entry |= self.revision.facts
-        return entry | {"failures": [failure.to_dict() for failure in self.all_failures()]}
+        return [*self.failures, *filter(None, [self.fault_warning]), *self.revision_warnings, *self.warnings]
 
 
 class ModelStore(Mapping[str, Slot]):
@@ -120,23 +92,23 @@ class ModelStore(Mapping[str, Slot]):
         self,
         slots: Mapping[str, Slot],
         failures: Sequence[Failure],
-        on_change: Callable[[str, dict[str, Any] | None], None],
+        on_change: Callable[[str, Slot | None], None],
         on_close: Callable[[Revision], None],
     ) -> None:
-        """`failures` are all that the check found. `on_change` is given a model's new part of the report."""
+        """`failures` are all that the check found. `on_change` is given a model's new slot, or None."""
         log_failures(failures)
         self.changes = 0
         self._slots, self._on_change, self._on_close = dict(slots), on_change, on_close
         self._listed = dict.fromkeys(slots)
         """It is replaced and never changed, since other threads iterate over it."""
-        self._splits_of: dict[str, set[str]] = defaultdict(set)
+        self._splits = Splits(self._slots)
         self._failure_counts = Counter((failure.model, failure.kind) for failure in errors(failures))
         self._open: OrderedDict[Revision, None] = OrderedDict()
         """Every revision that is not closed yet, the least recently used first."""
         self._awaited: Counter[str] = Counter()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._follow_members(slots, quietly=True)
+        self._update_splits(slots)
 
     def __getitem__(self, name: str) -> Slot:
         return self._slots[name]
@@ -162,42 +134,34 @@ class ModelStore(Mapping[str, Slot]):
     # Edits
 
     def put(self, slots: Mapping[str, Slot]) -> None:
-        """What serves under one of these names goes on until its successor is ready."""
+        """Take edited entries. A model that is serving goes on until its new entry has loaded."""
         with self._lock:
             for name, slot in slots.items():
                 if (old := self._slots.get(name)) and old.is_serving:
-                    refusals = (
-                        slot.failures
-                        if slot.state != "failed"
-                        else map(as_refused_replacement, slot.failures)
-                    )
-                    self._slots[name] = replace(old, warnings=slot.warnings, failures=tuple(refusals))
+                    refusals = slot.failures
+                    if slot.state == "failed":
+                        refusals = tuple(map(as_refused_replacement, refusals))
+                    self._slots[name] = replace(old, warnings=slot.warnings, failures=refusals)
                 else:
                     is_new, evictions = (old.is_new, old.evictions) if old and name in self else (True, 0)
                     since = time.monotonic() if slot.state == "loading" else None
                     self._slots[name] = replace(slot, is_new=is_new, evictions=evictions, wanted_since=since)
                 self._failure_counts.update((name, failure.kind) for failure in errors(slot.failures))
             self._listed = self._listed | dict.fromkeys(slots)
-            self._follow_members(slots, quietly=True)
+            self._update_splits(slots)
             for name in slots:
                 self._update(name)
         log_failures([failure for slot in slots.values() for failure in slot.all_failures()])
 
-    def divide(self, spec: ModelSpec) -> bool:
+    def activate_split(self, spec: ModelSpec) -> bool:
         """Make this split answer under its name. False while an old split would lead it back to itself."""
         with self._lock:
             if leads_to(spec.name, spec.split or {}, self._slots):
                 return False
             old = self[spec.name]
-            unused = self._retire(old.revision)
-            self._slots[spec.name] = replace(Slot.first(spec, old.warnings), is_new=old.is_new)
-            self._follow_members([spec.name])
+            unused = self._reset(spec.name, replace(Slot.first(spec, old.warnings), is_new=old.is_new))
         self._close(unused)
         return True
-
-    def show_warning(self, name: str, warning: Failure) -> None:
-        if (warning,) != self[name].warnings:
-            self._update(name, warnings=(warning,))
 
     def unlist(self, name: str) -> None:
         with self._lock:
@@ -207,26 +171,15 @@ class ModelStore(Mapping[str, Slot]):
 
     def drop(self, name: str) -> None:
         """Close a model that is no longer listed."""
+        removed = Failure(Kind.CONFIG_INVALID, "It has been removed from the config.", model=name)
+        self._close(self._reset(name, Slot(None, "failed", failures=(removed,))))
+
+    def _reset(self, name: str, slot: Slot) -> list[Revision]:
         with self._lock:
             unused = self._retire(self[name].revision)
-            removed = Failure(Kind.CONFIG_INVALID, "It has been removed from the config.", model=name)
-            self._slots[name] = Slot(None, "failed", failures=(removed,))
+            self._slots[name] = slot
             self._update(name)
-        self._close(unused)
-
-    def _follow_members(self, names: Iterable[str], *, quietly: bool = False) -> None:
-        """Give each split among these the state that its members give it."""
-        for name in names:
-            if (slot := self[name]).split and slot.spec:
-                for member in slot.split:
-                    self._splits_of[member].add(name)
-                failures = tuple(one for one in slot.failures if one.severity == "warning")
-                if (state := state_of(slot.split, self._slots)) == "failed":
-                    members = [member for member, weight in slot.split.items() if weight]
-                    failures += tuple(
-                        replace(upstream_failure(slot.spec, one), model=name) for one in members
-                    )
-                self._update(name, state=state, failures=failures, quietly=quietly)
+            return unused
 
     # Leases
 
@@ -235,17 +188,18 @@ class ModelStore(Mapping[str, Slot]):
         if (revision := self[name].revision) and revision.was_overwritten():
             self.withdraw(revision)
         with self._lock:
-            if not (revision := self[name].revision):
+            revision = self[name].revision
+            if not revision:
                 return None
-            revision.leases.add(lease := Lease(revision, self._give_back, for_pipeline=for_pipeline))
             self._touch(revision)
-            return lease
+            return self.lease_on(revision, for_pipeline=for_pipeline)
 
-    def share(self, lease: Lease) -> Lease:
-        """Another lease on the same revision."""
+    def lease_on(self, revision: Revision, *, for_pipeline: bool = False) -> Lease:
+        """The caller must already hold the revision open."""
+        lease = Lease(revision, self._give_back, for_pipeline=for_pipeline)
         with self._lock:
-            lease.revision.leases.add(other := Lease(lease.revision, self._give_back, for_pipeline=False))
-            return other
+            revision.leases.add(lease)
+        return lease
 
     @contextmanager
     def awaiting(self, name: str) -> Iterator[None]:
@@ -270,17 +224,21 @@ class ModelStore(Mapping[str, Slot]):
     def want(self, name: str, *, quietly: bool = True) -> bool:
         """Move an idle model to `loading`. Done `quietly`, that is reported only with its next change."""
         with self._lock:
-            if is_idle := self[name].state == "idle" and not self[name].split:
+            is_idle = self[name].state == "idle" and not self[name].split
+            if is_idle:
                 self._update(name, state="loading", wanted_since=time.monotonic(), quietly=quietly)
             return is_idle
 
     def begin_load(self, name: str) -> None:
         self._update(name, span=(time.time(), None), quietly=True)
 
-    def show_harm(self, name: str, warning: Failure | None) -> None:
-        self._update(name, harm=warning)
+    def annotate(self, name: str, **fields: Any) -> None:
+        """Set fields of the slot that only the report reads. Nothing is written unless one has changed."""
+        if any(getattr(self[name], field) != value for field, value in fields.items()):
+            self._update(name, **fields)
 
-    def show_replicas(self, name: str) -> None:
+    def report(self, name: str) -> None:
+        """Report the model again, since its number of replicas has changed."""
         self._update(name)
 
     def show_progress(self, name: str, progress: Mapping[str, int]) -> None:
@@ -312,7 +270,7 @@ class ModelStore(Mapping[str, Slot]):
                 failures=(),
                 revision=revision,
                 last_estimate=revision.estimate,
-                harm=revision.harm,
+                fault_warning=revision.fault_warning,
             )
         log_failures([one for one in revision.warnings if one not in old.all_failures()])
         self._close(unused)
@@ -356,7 +314,7 @@ class ModelStore(Mapping[str, Slot]):
             return sorted(spare, key=lambda one: any(not lease.for_pipeline for lease in one.leases))
 
     def evict(self, revisions: Iterable[Revision]) -> None:
-        """One that a request or a pipeline has asked for since it was chosen stays."""
+        """Unload these, except any that a request or a pipeline has asked for since it was chosen."""
         unused = []
         with self._lock:
             for revision in revisions:
@@ -379,7 +337,8 @@ class ModelStore(Mapping[str, Slot]):
             unused = []
             for one in self.with_pipelines(revision):
                 one.is_withdrawn = True
-                unused += self._unload(one) if self[one.spec.name].revision is one else []
+                if self[one.spec.name].revision is one:
+                    unused += self._unload(one)
         self._close(unused)
 
     def _unload(self, revision: Revision, **changes: Any) -> list[Revision]:
@@ -429,14 +388,21 @@ class ModelStore(Mapping[str, Slot]):
 
     def _update(self, name: str, *, quietly: bool = False, **changes: Any) -> None:
         with self._lock:
-            is_new = self[name].is_new and changes.get("state") != "ready"
-            self._slots[name] = slot = replace(self[name], **changes, is_new=is_new)
+            slot = self._splits.with_members_state(name, replace(self[name], **changes))
+            if slot.is_new and slot.state == "ready":
+                slot = replace(slot, is_new=False)
+            self._slots[name] = slot
             self.changes += 1
             self._changed.notify_all()
             if not quietly and name in self:
-                self._on_change(name, slot.entry())
-            splits = [one for one in self._splits_of.get(name, ()) if name in (self[one].split or ())]
-            self._follow_members(splits, quietly=quietly)
+                self._on_change(name, slot)
+            for split in self._splits.containing(name):
+                self._update(split, quietly=quietly)
+
+    def _update_splits(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self[name].split:
+                self._update(name, quietly=True)
 
 
 def _is_free(revision: Revision, leaving: Collection[Revision]) -> bool:

@@ -65,7 +65,7 @@ class _Batch:
     ) -> None:
         self._loaded, self._model, self._requests, self._deliver = loaded, loaded.model, requests, deliver
         self._copies: dict[int, Any] = {}
-        """Of the inputs that a class's own `preprocess` has made, so that it runs once for each request."""
+        """Copies of what a class's own `preprocess` has made, so that it runs once for each request."""
         self._to_run_alone: list[int] = []
         self._to_run_with_more_room: list[int] = []
         self._send_part = send_part
@@ -92,7 +92,7 @@ class _Batch:
             self.run(part, may_retry=len(indices) > 1)
 
     def finish_streams(self) -> None:
-        """They take turns, a part at a time."""
+        """The streams take turns, a part at a time."""
         while streams := self._streams:
             for index, parts in list(streams.items()):
                 part = self._step([index], partial(next, parts, None), may_retry=False)
@@ -142,16 +142,15 @@ class _Batch:
 
     def _input(self, index: int) -> Any:
         """A failed `inference` may have changed its inputs in place, so they are not used again."""
-        return (
-            self._copies.pop(index)
-            if index in self._copies
-            else self._model.preprocess(self._requests[index])
-        )
+        if index in self._copies:
+            return self._copies.pop(index)
+        return self._model.preprocess(self._requests[index])
 
     def _answer(self, index: int, output: Any) -> Answer | Iterator[Answer]:
         result = self._model.postprocess(output)
         response = result if isinstance(result, Response) else None
-        if isinstance(body := response.body if response else result, Iterator):
+        body = response.body if response else result
+        if isinstance(body, Iterator):
             return encode_parts(body, response or Response(body))
         answer = self._loaded.task.answer(body, self._requests[index])
         if isinstance(output, CutText):
@@ -159,7 +158,7 @@ class _Batch:
         return as_response_says(answer, response) if response else answer
 
     def _step(self, indices: list[int], step: Callable[[], Any], may_retry: bool = True) -> Any:
-        """The step's result. Or else its requests are answered, or noted for another run."""
+        """Gives the step's result, or `_FAILED` once its requests are answered or noted for another run."""
         try:
             return step()
         except (Interrupted, NeedsOwnProcess):

@@ -23,12 +23,12 @@ class CpuShares:
         for other, until in list(self._computing_until.items()):
             if until < now:
                 self._computing_until.pop(other, None)
-            else:
-                others += other != name
+            elif other != name:
+                others += 1
         if self._is_heavy.get(name, True):
             self._computing_until[name] = math.inf
         return max(1, self._threads // max(others + 1, replicas))
 
     def end(self, name: Hashable, cpu_seconds: float, seconds: float) -> None:
         self._is_heavy[name] = is_heavy = cpu_seconds >= max(_LEAST_CPU_SECONDS, _LEAST_CPU_SHARE * seconds)
-        self._computing_until[name] = time.monotonic() + _GAP_SECONDS * is_heavy
+        self._computing_until[name] = time.monotonic() + (_GAP_SECONDS if is_heavy else 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from loadbay.engine.lifecycle.running_calls import RevisionIsStuck
 from loadbay.engine.runtime.batch import outcome_of
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.engine.scheduling.generating import Generating
+from loadbay.engine.scheduling.runner_pool import RunnerPool
 from loadbay.failures import traceback_text
 from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelNotFound, NeverRan
 from loadbay.host.telemetry.trace import Trace, profiled
@@ -23,10 +24,9 @@ from loadbay.model import BadRequest
 
 if TYPE_CHECKING:
     from loadbay.api.job import Job, Outcome
-    from loadbay.engine.lifecycle.manager import ModelManager
     from loadbay.engine.lifecycle.revision import Lease, Revision
+    from loadbay.engine.lifecycle.store import ModelStore
     from loadbay.engine.scheduling.cpu_shares import CpuShares
-    from loadbay.engine.scheduling.runner_pool import RunnerPool
 
 log = logging.getLogger("loadbay")
 
@@ -38,9 +38,9 @@ _SLOW_SECONDS = 0.002
 class QueueContext:
     """What all of a worker's queues share."""
 
-    manager: ModelManager
-    runners: RunnerPool
-    cpus: CpuShares
+    store: ModelStore
+    lease: Callable[[str, float], Lease | None]
+    """Takes a model's name, and the seconds to wait for its load."""
     batch_size: int | None
     patience: float
     """For how long requests wait for a load."""
@@ -48,6 +48,8 @@ class QueueContext:
     """Told the model, each request's seconds in the queue, and the seconds of computing."""
     on_error: Callable[[Revision], None]
     """Called before a failure is answered, so that a frontend knows by then if the worker must restart."""
+    cpus: CpuShares
+    runners: RunnerPool = field(default_factory=RunnerPool)
 
 
 class Executor:
@@ -71,12 +73,12 @@ class Executor:
 
     def serve(self, lease: Lease, jobs: list[Job]) -> bool:
         """True if the model is better given one request at a time. A job with no outcome can run again."""
-        store = self._context.manager.store
+        store = self._context.store
         try:
             return self._serve(lease, jobs)
         except NeedsOwnProcess:
             pass  # The model is loading again, and they run on the new revision.
-        except RevisionIsStuck:  # Likewise, once the supervisor has withdrawn this one.
+        except RevisionIsStuck:  # Likewise, once this one has been withdrawn.
             store.wait_for(lambda: store[self._name].revision is not lease.revision, self._context.patience)
         except Exception as error:
             self._fail(jobs, error)
@@ -121,7 +123,7 @@ class Executor:
             raise RevisionIsStuck(self._name)
         replica = running[self._lane % len(running)]
         if not self._generating or self._generating[-1].replica is not replica:
-            own = self._context.manager.store.share(lease)
+            own = self._context.store.lease_on(lease.revision)
             self._generating.append(Generating(own, replica, self._finish, self._context, self._cpu_user))
         return self._generating[-1]
 
@@ -132,7 +134,7 @@ class Executor:
         def deliver(index: int, outcome: Outcome) -> None:
             if isinstance(outcome, InferenceFailure):
                 context.on_error(revision)
-                outcome = naming_holders(outcome, revision, context.manager.store.open_revisions)
+                outcome = naming_holders(outcome, revision, context.store.open_revisions)
             elif isinstance(outcome, BadRequest) and revision.device.type == "cuda":
                 context.on_error(revision)  # A class may have caught a CUDA error.
             elif isinstance(outcome, NeverRan) and call.replica.is_lost:

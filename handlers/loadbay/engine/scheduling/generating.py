@@ -64,7 +64,8 @@ class Generating:
             try:
                 self._task.scheduler.step()
             finally:
-                cpus.end(self._cpu_user, seconds := time.monotonic() - started, seconds)
+                seconds = time.monotonic() - started
+                cpus.end(self._cpu_user, seconds, seconds)
         for job, (stream, began) in list(self._streams.items()):
             if job.outcome is None:
                 self._pass_on(job, stream, began)
@@ -75,7 +76,8 @@ class Generating:
                     self._task.scheduler.drop(stream.generations)
 
     def close_if_done(self) -> bool:
-        if is_done := all(job.outcome is not None for job in self._streams):
+        is_done = all(job.outcome is not None for job in self._streams)
+        if is_done:
             self.close()
         return is_done
 
@@ -89,7 +91,8 @@ class Generating:
     def _pass_on(self, job: Job, stream: Stream, began: float) -> None:
         timeout = self.revision.spec.timeout
         if error := stream.error:
-            if isinstance(outcome := outcome_of(self._name, error), InferenceFailure):
+            outcome = outcome_of(self._name, error)
+            if isinstance(outcome, InferenceFailure):
                 self._context.on_error(self.revision)
             self._finish(job, outcome)
         elif stream.is_done:

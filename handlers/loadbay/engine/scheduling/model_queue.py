@@ -28,7 +28,7 @@ class _Lane:
     is_draining: bool = False
     has_batch: bool = False
     takes_one: bool = False
-    """A batch would only keep its first requests waiting for its last."""
+    """The model runs requests singly, so a batch would only delay its first answers."""
 
     def stop_runner(self) -> None:
         if runner := self.runner:
@@ -47,7 +47,7 @@ class ModelQueue:
 
     @property
     def _spec(self) -> ModelSpec | None:
-        return self._context.manager.store[self._name].spec
+        return self._context.store[self._name].spec
 
     def submit(self, jobs: Iterable[Job]) -> None:
         most = self._spec and self._spec.max_queue
@@ -85,7 +85,7 @@ class ModelQueue:
                     lane.stop_runner()
 
     def _open_lanes(self) -> list[_Lane]:
-        revision = self._context.manager.store[self._name].revision
+        revision = self._context.store[self._name].revision
         count = revision.replicas.wanted if revision else 1
         self._lanes += map(_Lane, range(len(self._lanes), count))
         return self._lanes[:count]
@@ -135,7 +135,7 @@ class ModelQueue:
     def _serve_waiting(self, lane: _Lane, executor: Executor) -> None:
         context = self._context
         # Generations on an old revision go on meanwhile, since its replacement may need their memory.
-        lease = context.manager.lease(self._name, 0 if executor.is_generating else context.patience)
+        lease = context.lease(self._name, 0 if executor.is_generating else context.patience)
         if not lease:
             self._refuse_waiting(unless_loading=executor.is_generating)
             return
@@ -146,7 +146,7 @@ class ModelQueue:
             self._run_again([job for job in jobs if job.outcome is None and not job.is_generating])
 
     def _refuse_waiting(self, *, unless_loading: bool) -> None:
-        slot = self._context.manager.store[self._name]
+        slot = self._context.store[self._name]
         if slot.state == "failed":
             error: Outcome = ModelLoadFailure(self._name, slot.all_failures())
         elif unless_loading:

@@ -8,13 +8,16 @@ from queue import SimpleQueue
 class Runner:
     def __init__(self) -> None:
         self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def start(self) -> "Runner":
         threading.Thread(target=self._run, name="loadbay-runner", daemon=True).start()
+        return self
 
     def run(self, work: Callable[[], None]) -> None:
         self._work.put(work)
 
     def stop(self) -> None:
-        """After the work that it has been given."""
+        """The thread ends after the work that it has been given."""
         self._work.put(None)
 
     def _run(self) -> None:
@@ -31,7 +34,7 @@ class RunnerPool:
         try:
             return self._idle.pop()
         except IndexError:
-            return Runner()
+            return Runner().start()
 
     def give_back(self, runner: Runner) -> None:
         self._idle.append(runner)

@@ -11,6 +11,7 @@ from loadbay.engine.lifecycle.ledger import Ledger
 from loadbay.engine.lifecycle.store import ModelStore
 from loadbay.engine.status import metrics
 from loadbay.engine.status.metrics import Sample
+from loadbay.engine.status.model_entry import model_entry
 from loadbay.engine.status.status_store import StatusStore
 from loadbay.failures import Failure
 
@@ -27,7 +28,7 @@ class Status:
         self._failures: dict[str, Sequence[Failure]] = {"check": lasting, "config": editable}
         self._shared: tuple[int, Traffic] | None = None
         self._share_at = 0.0
-        entries = {name: slot.entry() for name, slot in store.items()}
+        entries = {name: model_entry(slot) for name, slot in store.items()}
         files.post({"failures": self._failures_as_dicts(), "models": entries})
 
     @property

@@ -68,8 +68,8 @@ class StatusStore:
     def amend(self, name: str, entry: dict[str, Any] | None) -> None:
         """None removes the model. It costs one line, until the file has as many lines as models."""
         with self._lock:
-            if entry and name in (models := self._latest["models"]):
-                models[name] = entry
+            if entry and name in self._latest["models"]:
+                self._latest["models"][name] = entry
             else:  # Other threads may be reading the old mapping.
                 self._latest["models"] = _without_removed(self._latest["models"] | {name: entry})
             self._amendments += 1
@@ -105,7 +105,8 @@ class StatusStore:
         for path in self._state_dir.glob("workers/*.jsonl"):
             with suppress(OSError):
                 if is_held(path.with_suffix(".live")):
-                    stamps[path.stem] = ((stat := path.stat()).st_mtime_ns, stat.st_size)
+                    stat = path.stat()
+                    stamps[path.stem] = (stat.st_mtime_ns, stat.st_size)
         return stamps
 
     def share(self, activity: object) -> None:

@@ -1,9 +1,6 @@
 """One config that is followed while the worker runs: the archive's own, or a repository's."""
 
-import fcntl
 import logging
-import os
-import signal
 import tempfile
 import time
 from collections.abc import Mapping
@@ -21,6 +18,8 @@ from loadbay.config.urls import url_under
 from loadbay.failures import Failure, Kind, LoadError, human_bytes
 from loadbay.files.downloads.remote_file import RemoteFile, download
 from loadbay.files.stamps import Stamp, stamp
+from loadbay.files.watching.polling import Watch
+from loadbay.files.watching.read_leases import is_being_written
 from loadbay.host.state_dir import write_whole
 
 log = logging.getLogger("loadbay")
@@ -40,17 +39,18 @@ class ConfigFile:
         self.document = document
         """The last version that could be used."""
         self.problems: tuple[Failure, ...] = ()
-        """Why the file as it is now cannot."""
+        """Why the file cannot be used as it is now."""
         self._text = ""
-        self._seen: Stamp | None = None
-        self._seen_at, self._is_read = 0.0, False
+        self._watch: Watch[Stamp | None] = Watch(None, lambda _: stamp(place.path))
+        self._watch.is_pending = True  # It may change, or be deleted, before the first poll.
         self._remembered: Mapping[str, Any] | None = None
 
     def read(self) -> bool:
         """True if `document` or `problems` has changed."""
         before = self.document, self.problems
         try:
-            if (text := self._fetch()) != self._text or not self.document or not text:
+            text = self._fetch()
+            if text != self._text or not self.document or not text:
                 self.document, self._text = self._parse(text), text
             self.problems = ()
         except LoadError as error:
@@ -59,16 +59,15 @@ class ConfigFile:
 
     def poll(self) -> bool:
         """Read the file if it has changed, and has then stopped changing."""
-        if (now := stamp(self._place.path)) != self._seen:
-            self._seen, self._seen_at, self._is_read = now, time.monotonic(), False
+        if not self._watch.poll() or not (self._watch.state or self._text):
             return False
-        if self._is_read or not (now or self._text):
+        now, has_writer = self._watch.state, is_being_written(self._place.path)
+        is_doubtful = has_writer or not now or now.size < len(self._text.encode())
+        is_early = is_doubtful and time.monotonic() < self._watch.changed_at + _SHRUNK_SECONDS
+        self._watch.is_pending = is_early or has_writer
+        if is_early:
             return False
-        is_doubtful = not now or now.size < len(self._text.encode()) or _has_writer(self._place.path)
-        if is_doubtful and time.monotonic() < self._seen_at + _SHRUNK_SECONDS:
-            return False
-        self._is_read = not _has_writer(self._place.path)
-        if self._is_read:
+        if not has_writer:
             return self.read()
         before, self.problems = self.problems, (self._invalid("A program is still writing it."),)
         return self.problems != before
@@ -118,14 +117,13 @@ class ConfigFile:
         return document
 
     def _is_cut(self, text: str, document: Document) -> bool:
-        """It has lost its last newline, and with that the end of a line or some models."""
+        """Whether the file has lost its last newline, and with it the end of a line or some models."""
         if not self._text.endswith("\n") or text.endswith(tuple("\n}]\"'")) or not self.document:
             return False
         if text.rpartition("\n")[2] in self._text.splitlines():
             return False
-        return self._text.startswith(text) or bool(
-            set(_models(self.document) or ()) - set(_models(document) or ())
-        )
+        lost_models = set(_models(self.document) or ()) - set(_models(document) or ())
+        return self._text.startswith(text) or bool(lost_models)
 
     def _invalid(self, message: str, hint: str | None = None) -> Failure:
         return Failure(Kind.CONFIG_INVALID, message, hint=hint, where=self._place.name)
@@ -146,33 +144,16 @@ class RemoteConfigFile(ConfigFile):
 
         def on_bytes(more: int) -> None:
             nonlocal size
-            if (size := size + more) > MOST_BYTES:
+            size += more
+            if size > MOST_BYTES:
                 raise LoadError(self._invalid(f"It is over the size limit of {human_bytes(MOST_BYTES)}."))
 
         with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
-            download(
-                RemoteFile(url_under(self._place.url or "", name), name, None, ""),
-                Path(scratch, name),
-                on_bytes,
-            )
+            remote = RemoteFile(url_under(self._place.url or "", name), name, None, "")
+            download(remote, Path(scratch, name), on_bytes)
             return read_text(Path(scratch, name))
 
 
 def _models(document: Document) -> Mapping[Any, Any] | None:
     models = document.data.get("models") if isinstance(document.data, dict) else None
     return models if isinstance(models, dict) else None
-
-
-def _has_writer(path: Path) -> bool:
-    """The kernel refuses a read lease on a file that is open for writing. False where it gives no leases."""
-    with suppress(OSError, AttributeError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # A writer's SIGIO would end the process.
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(descriptor)
-    return False

@@ -98,6 +98,7 @@ def _reply(handle: Callable[..., Any], request: bytes) -> bytes:
         with suppress(Exception):
             # Some exceptions pickle but cannot be rebuilt, and the caller takes an EOFError for a death.
             if isinstance(error, Exception) and not isinstance(error, EOFError):
-                pickle.loads(reply := pickle.dumps((True, error)))
+                reply = pickle.dumps((True, error))
+                pickle.loads(reply)
                 return reply
         return pickle.dumps((True, RuntimeError(summary(error))))

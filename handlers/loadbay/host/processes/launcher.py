@@ -54,7 +54,7 @@ class Launch:
     python: Path | None = None
     """The interpreter of an environment with packages of its own. They come before `path`."""
     modules: Sequence[str] = ()
-    """Those of loadbay that the process will run."""
+    """The modules of loadbay that the process will run."""
     libraries: Sequence[str] = ()
     """Top-level modules that it will import before it does anything else."""
 
@@ -90,7 +90,7 @@ class Launcher:
         self._keep(_PLAIN, Launch(), ours, partial(os.waitpid, pid, 0))
 
     def start_server(self, launch: Launch) -> None:
-        """Ahead of its first use."""
+        """Start the plain fork server ahead of its first use."""
         with self._lock:
             self._connection(_PLAIN, launch)
 

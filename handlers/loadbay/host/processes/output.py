@@ -23,7 +23,6 @@ class Output:
         self._is_closed = False
         self._lock = threading.Lock()
         os.set_blocking(pipe, False)
-        threading.Thread(target=self._relay, name=f"loadbay-{name}-output", daemon=True).start()
 
     def text(self) -> str:
         """The end of all that the process has written by now."""
@@ -33,7 +32,8 @@ class Output:
     def forget(self) -> None:
         self._kept = b""
 
-    def _relay(self) -> None:
+    def relay(self) -> None:
+        """Runs until the process has closed the pipe."""
         readable = select.poll()
         readable.register(self._pipe, select.POLLIN)
         while not self._is_closed:
@@ -56,7 +56,7 @@ class Output:
                 self._log(finished)
 
     def _log(self, output: bytes) -> None:
-        """The excess of a flood is dropped, since it would fill the pipe to TorchServe and stop other models.
+        """The excess of a flood is dropped, since it would fill the pipe to the server and stop other models.
 
         A metric is never dropped.
         """

@@ -43,7 +43,7 @@ class Process:
         self.on_exit: Callable[[], None] = lambda: None
         self.pid = 0
         self.cpu_seconds = 0.0
-        """Of its main thread, in the calls that have returned."""
+        """The main thread's CPU time, in the calls that have returned."""
         self._status: int | None = None
         self._has_ended = threading.Event()
         self._resources = ExitStack()
@@ -117,6 +117,7 @@ class Process:
                 output, their_output = os.pipe()
                 theirs.callback(os.close, their_output)
                 self.output = Output(self.name, output, is_logged=self._is_logged)
+                self._in_thread("output", self.output.relay)
                 number = launcher.new_child(launch, [*descriptors, their_output])
             ours.callback(launcher.child_has_ended, number)
             wait_readable(status, self.deadline)

@@ -32,7 +32,7 @@ CLASSES = """
 # The test client has no frontend to start another worker, so the worker notes the restart and stays.
 REPORT = """
         import json
-        restarts = client._engine._manager.needs_restart
+        restarts = client._engine._manager.blame.is_cuda_broken
         models = client.get("_status").json()["models"]
         kinds = {name: [one["kind"] for one in model["failures"]] for name, model in models.items()}
         print(json.dumps([status, restarts, {name: found for name, found in kinds.items() if found}]))
@@ -62,7 +62,7 @@ def configure(archive, tmp_path):
     return write
 
 
-def test_model_that_spoils_the_worker_is_named_and_the_next_worker_isolates_it(
+def test_model_that_breaks_the_worker_is_named_and_the_next_worker_isolates_it(
     archive, configure, fresh_process
 ):
     configure()
@@ -89,7 +89,7 @@ def test_model_that_spoils_the_worker_is_named_and_the_next_worker_isolates_it(
         ),
     ],
 )
-def test_spoilt_worker_is_noticed_however_the_error_arrives(
+def test_broken_worker_is_noticed_however_the_error_arrives(
     configure, fresh_process, table, more, route, status
 ):
     configure(table, more)
@@ -98,7 +98,7 @@ def test_spoilt_worker_is_noticed_however_the_error_arrives(
     assert json.loads(said) == [status, True, {"table": ["device_unavailable"]}]
 
 
-def test_replacement_that_spoils_the_worker_in_its_warm_up_fails_alone_in_the_next(
+def test_replacement_that_breaks_the_worker_in_its_warm_up_fails_alone_in_the_next(
     archive, configure, fresh_process
 ):
     configure()
@@ -117,15 +117,15 @@ def test_replacement_that_spoils_the_worker_in_its_warm_up_fails_alone_in_the_ne
     assert (status, restarts, list(kinds)) == (200, False, ["table"])
 
 
-def test_spoilt_child_restarts_and_its_neighbours_go_on(archive, configure):
+def test_broken_child_restarts_and_its_neighbours_go_on(archive, configure):
     configure("isolate: true", "via: {class: 'mine:Via', uses: table}")
     client = archive.client()
     for route in ("table", "via"):
-        spoilt, beside = client.batch([(route, [10]), ("net", [[1, 2]])])
-        assert (spoilt.status_code, beside.json()) == (500, [[2, 4]])
+        broken, beside = client.batch([(route, [10]), ("net", [[1, 2]])])
+        assert (broken.status_code, beside.json()) == (500, [[2, 4]])
         assert eventually(lambda route=route: client.post(route, json=[3]).json() == [[3, 3]], 30)
     kinds = {
         name: [one["kind"] for one in entry_of(client, name)["failures"]] for name in ("table", "via", "net")
     }
     assert kinds == {"table": ["device_unavailable"], "via": [], "net": []}
-    assert not client._engine._manager.needs_restart
+    assert not client._engine._manager.blame.is_cuda_broken
