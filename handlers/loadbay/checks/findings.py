@@ -29,9 +29,9 @@ class Findings:
     config: Config
     failures: tuple[Failure, ...]
     blocking: tuple[Failure, ...]
-    """The errors in `failures` that belong to no one model, and stop every model from loading."""
+    """The errors of the config as a whole that stop every model from loading."""
     editable: list[Failure] = field(default_factory=list)
-    """Those in `failures` that belong to no one model, and that an edit can put right."""
+    """The failures of the config as a whole that an edit can put right."""
 
 
 def inspect(
@@ -60,22 +60,22 @@ def inspect(
         failures = tuple(check_failures(error))
         return Findings(frontend, began, FollowedConfig(config, recall=False), config, failures, failures)
     config, editable = followed.config, followed.failures()
-    config, of_remote = with_cached_copies(config) if digest else (config, [])
-    ours = (*(one for one in config.failures if one not in editable), *_guarded(check_versions, config))
-    of_frontend = (
+    config, remote = with_cached_copies(config) if digest else (config, [])
+    own = (*(one for one in config.failures if one not in editable), *_guarded(check_versions, config))
+    deployment = (
         *manifest.failures,
         *_guarded(frontend.check_keys, config),
         *_guarded(Config.other_failures, config),
         *_guarded(check_cpus, config),
     )
-    of_files = (failure for spec in config.specs.values() for failure in check_model(spec, digest=digest))
-    blocking = errors(failure for failure in ours if failure.model is None)
-    failures = (*ours, *editable, *of_frontend, *of_remote, *of_files)
+    files = (failure for spec in config.specs.values() for failure in check_model(spec, digest=digest))
+    blocking = errors(failure for failure in own if failure.model is None)
+    failures = (*own, *editable, *deployment, *remote, *files)
     return Findings(frontend, began, followed, config, failures, tuple(blocking), editable)
 
 
 def check_entries(config: Config, frontend: Frontend) -> list[Failure]:
-    """What is wrong with each entry beside this worker's keys and packages. No model's file is read."""
+    """Checks each entry against the frontend's keys and the installed packages. It reads no model's file."""
     checks = [check_versions, frontend.check_keys] if config.models else []
     return [failure for check in checks for failure in _guarded(check, config) if failure.model]
 

@@ -38,7 +38,8 @@ class FollowedConfig:
         self.files = [self._own, *filter(None, [self._repository])]
         self.has_memory = bool(memory or self._repository)
         # Any other archive's own config has been read just now.
-        for file in (unread := self.files if memory and path.exists() else self.files[1:]):
+        unread = self.files if memory and path.exists() else self.files[1:]
+        for file in unread:
             file.read()
             if file.problems and recall:
                 file.document = self._with_settings(file.last_good(), file) or file.document
@@ -46,7 +47,7 @@ class FollowedConfig:
             self.update()
 
     def update(self) -> None:
-        """Join the files as they were last read. An edit with a fault in no one entry changes nothing."""
+        """Join the files as they were last read. An edit with a fault outside the entries is ignored."""
         own = self._with_started_settings(self._own.document or self._own_in_use)
         repository = self._repository.document if self._repository else None
         config = config_of(own, self._discover, repository)
@@ -57,30 +58,30 @@ class FollowedConfig:
         self._refused, self.config = refused, replace(config, document=self._started.document)
 
     def failures(self) -> list[Failure]:
-        """Those that belong to no one model, and that an edit can put right."""
+        """The failures of the config as a whole that an edit can put right."""
         if _blocking(self._started):
             return []
-        failures = [*self._of_files(), *(one for one in self.config.failures if one.model is None)]
+        failures = [*self._file_failures(), *(one for one in self.config.failures if one.model is None)]
         if not self.config.models and not errors(failures):
             where = REPOSITORY_CONFIG if self._repository else CONFIG_NAME
             failures.append(Failure(Kind.CONFIG_INVALID, "There are no models to serve.", where=where))
         return failures
 
-    def _of_files(self) -> Iterator[Failure]:
+    def _file_failures(self) -> Iterator[Failure]:
         for problem in (*self._own.problems, *self._refused):
             yield _as_refused(problem)
         yield from self._need_a_new_worker()
-        if not (repository := self._repository):
+        repository = self._repository
+        if not repository:
             return
         for problem in repository.problems:
             if problem.kind is Kind.ARTIFACT_MISSING and not problem.hint:
-                problem = replace(problem, hint=_where_it_is_sought(self._started.settings.repository or ""))
+                problem = replace(
+                    problem, hint=_missing_repository_hint(self._started.settings.repository or "")
+                )
             yield _as_refused(problem) if repository.document else replace(problem, details={"remote": True})
-        if repository.document and (
-            unread := [
-                key for key in ("loadbay", *self._started.deployment.keys) if key in repository.document.data
-            ]
-        ):
+        written = repository.document.data if repository.document else {}
+        if unread := [key for key in ("loadbay", *self._started.deployment.keys) if key in written]:
             message = (
                 f"Only `models` is read from a repository. Put {_keys(unread)} in the archive's own config."
             )
@@ -108,7 +109,7 @@ class FollowedConfig:
                 )
 
     def _discover(self, _: Path) -> dict[str, str]:
-        """In the archive, which has left out what is no part of it."""
+        """Looks in the archive, since the folder that it was made from may hold other files too."""
         return discover(self._started.folder)
 
     def _with_settings(self, recalled: Document | None, file: ConfigFile) -> Document | None:
@@ -125,7 +126,7 @@ class FollowedConfig:
 
     def _need_a_new_worker(self) -> Iterator[Failure]:
         then, now = self._started.document, self._own.document or self._started.document
-        of_frontend = [key for key in then.deployment.keys if _data(then).get(key) != _data(now).get(key)]
+        frontend_keys = [key for key in then.deployment.keys if _data(then).get(key) != _data(now).get(key)]
         before, after = _settings(then), _settings(now)
         changed = [key for key in before | after if key != "default" and before.get(key) != after.get(key)]
         ours = [f"loadbay.{key}" for key in changed]
@@ -136,14 +137,15 @@ class FollowedConfig:
             for fault in error.failures:
                 message = f"The keys under `loadbay` keep their old values. {fault.message}"
                 yield replace(fault, severity="warning", message=message)
-        if keys := [*of_frontend, *ours]:
+        if keys := [*frontend_keys, *ours]:
             message = f"A change to {_keys(keys)} needs a new worker, so the old value still holds."
             hint = "Restart the server, or release a new version of the archive."
             yield Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=now.name)
 
 
 def _repository(config: Config, folder: Path) -> ConfigFile | None:
-    if not (given := config.settings.repository):
+    given = config.settings.repository
+    if not given:
         return None
     location = without_password(given).rstrip("/") if is_url(given) else str((folder / given).absolute())
     memory = cache_dir("repositories") / f"{hashlib.sha256(os.fsencode(location)).hexdigest()[:24]}.yaml"
@@ -153,7 +155,7 @@ def _repository(config: Config, folder: Path) -> ConfigFile | None:
     return ConfigFile(place, memory)
 
 
-def _where_it_is_sought(repository: str) -> str:
+def _missing_repository_hint(repository: str) -> str:
     if Path(repository).is_absolute():
         return f"Put one in {repository}, or correct `loadbay.repository`."
     return f"Put one in {repository}. To keep it outside a packed archive, give an absolute path."
@@ -175,7 +177,8 @@ def _data(document: Document) -> dict[Any, Any]:
 
 
 def _settings(document: Document) -> dict[Any, Any]:
-    return settings if isinstance(settings := _data(document).get("loadbay"), dict) else {}
+    settings = _data(document).get("loadbay")
+    return settings if isinstance(settings, dict) else {}
 
 
 def _keys(keys: list[str]) -> str:

@@ -38,7 +38,10 @@ def check_model(spec: ModelSpec, *, digest: bool = False) -> Iterator[Failure]:
         "task": partial(_packages, backend),
         **({"sha256": _digest} if digest else {}),
     }
-    yield from backend.check_host(spec)
+    try:
+        yield from backend.check_host(spec)
+    except Exception as error:
+        yield from (replace(one, model=spec.name, where=spec.device_where) for one in check_failures(error))
     not_files = {"task", "sha256", "handler", *(["path"] if backend.is_remote(spec) else [])}
     for key, check in checks.items():
         try:
@@ -129,11 +132,11 @@ def _refuse_damage(spec: ModelSpec, key: str, path: Path) -> None:
 
 
 def _packages(backend: Backend, spec: ModelSpec) -> Iterator[Failure]:
-    of_backend = backend.requires if backend.will_load(spec) else {}
-    for module, package in {"torch": "torch", **spec.task_type.requires, **of_backend}.items():
+    backend_modules = backend.requires if backend.will_load(spec) else {}
+    for module, package in {"torch": "torch", **spec.task_type.requires, **backend_modules}.items():
         if not find_spec(module):
             name = module if package.startswith("loadbay[") else package
-            user = spec.path if spec.path and module in of_backend else f"The task {spec.task}"
+            user = spec.path if spec.path and module in backend_modules else f"The task {spec.task}"
             yield Failure(
                 Kind.DEPENDENCY_MISSING,
                 f"{user} needs {name}, which is not installed.",

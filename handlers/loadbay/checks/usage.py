@@ -83,7 +83,7 @@ def _names(source: Path) -> frozenset[tuple[int, str, bool]]:
 
 
 def _walk(node: ast.AST, is_tried: bool = False) -> Iterator[tuple[int, str, bool]]:
-    """Dotted names, each with the dots before it in a relative import, and whether it is only tried."""
+    """For each import or feature: its relative level, its dotted name, and whether it is optional."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.Import(names=names):

@@ -46,7 +46,7 @@ class Document:
     label: str = ""
     """What messages call it, where that is not its file's name."""
     host: "Document | None" = field(default=None, repr=False)
-    """For a repository's config or an edited one: the archive's, which alone has the frontend's keys."""
+    """If this is a repository's config or an edited one: the config that has the frontend's keys."""
     url: str | None = field(default=None, repr=False)
     """For a remote repository's config: what its paths are relative to."""
     own_deployment: Deployment = field(default=Deployment(), repr=False)
@@ -76,7 +76,8 @@ class Document:
             keys = self.entry_keys.get(str(keys[2]) if keys[2:] else "", self.entry_keys[""])
         marker = node = self.root
         for key in keys:
-            if (entry := self._entries(node).get(str(key))) is None:
+            entry = self._entries(node).get(str(key))
+            if entry is None:
                 break
             marker, node = entry
         return f"{self.name}:{marker.start_mark.line + 1}"

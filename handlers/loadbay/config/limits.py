@@ -54,7 +54,9 @@ def measure(events: Iterable[Any], text: str) -> list[tuple[int, str]]:
                 )
             value = anchors[event.anchor]
             total += value.values
-            if value.levels and (aliases := aliases + 1) == _FRONTEND_MOST_ALIASES + 1:
+            if value.levels:
+                aliases += 1
+            if value.levels and aliases == _FRONTEND_MOST_ALIASES + 1:
                 refused.append((_line(event), f"more than {aliases - 1} aliases of lists or mappings"))
             if len(unclosed) - 1 + value.levels > MOST_LEVELS:
                 raise _limit_error(f"its aliases nest deeper than the limit of {MOST_LEVELS} levels", event)

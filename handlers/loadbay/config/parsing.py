@@ -43,7 +43,8 @@ def parse_document(path: Path, text: str) -> Document:
         if not fast and yaml.__with_libyaml__:
             _check_limits_with_libyaml(text)
         refused = measure(yaml.parse(text, loader), text)
-        if (root := yaml.compose(text, loader)) is None:
+        root = yaml.compose(text, loader)
+        if root is None:
             return Document(path, exists=True)
         duplicates = tuple(_duplicates(root, (), set()))
         _keep_as_typed(root)
@@ -62,7 +63,8 @@ def parse_document(path: Path, text: str) -> Document:
     except (ValueError, OverflowError) as error:  # an escape that is no character
         raise _unreadable(path, 1, str(error)) from None
     pasted = find_characters(text)
-    if not isinstance(data, dict) and (found := find_wrapper(text) or next(iter(pasted), None)):
+    found = None if isinstance(data, dict) else find_wrapper(text) or next(iter(pasted), None)
+    if found:
         raise _from_pasting(path, found)
     return Document(
         path,
@@ -77,10 +79,11 @@ def parse_document(path: Path, text: str) -> Document:
 
 
 def _syntax_error(path: Path, text: str, line: int, problem: str) -> LoadError:
-    """The parser's own words do not name what pasting has left."""
+    """Names a pasted character or wrapper near the error, which the parser's own message would not."""
     near = range(line - 2, line + 1)  # a parser may notice late
     characters = (one for one in find_characters(text) if one.line in near)
-    if (found := find_wrapper(text) or next(characters, None)) and found.line <= line:
+    found = find_wrapper(text) or next(characters, None)
+    if found and found.line <= line:
         return _from_pasting(path, found)
     has_tab = "\t" in "".join(text.split("\n")[max(0, line - 2) : line])
     return _unreadable(path, line, problem, "YAML takes spaces, not tabs." if has_tab else None)
@@ -118,7 +121,7 @@ def read_text(path: Path) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        hint = "Save it as UTF-8. TorchServe reads neither UTF-16 nor a Windows code page."
+        hint = "Save it as UTF-8. The server reads neither UTF-16 nor a Windows code page."
         raise _unreadable(path, line, "it is not UTF-8", hint) from None
 
 
@@ -139,7 +142,7 @@ def _duplicates(node: yaml.Node, keys: tuple[str, ...], visited: set[int]) -> It
 
 
 def _keep_as_typed(root: yaml.Node) -> None:
-    """YAML would make 1.1 of the model or version `1.10`, and a boolean of the label `no`."""
+    """Marks names and labels as text. YAML would read the model `1.10` as 1.1, and the label `no` as false."""
     constructor = _Constructor()
 
     def entries(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:
@@ -162,7 +165,7 @@ def _keep_as_typed(root: yaml.Node) -> None:
 
 
 def _read_options_as_yaml_1_2(root: yaml.Node) -> dict[str, Scalar]:
-    """Makes `1e-3` a number for a class, and gives what is unclear. A handler's options stay TorchServe's."""
+    """In a class's options, makes `1e-3` a number. Returns the values that YAML 1.1 and 1.2 disagree on."""
     unclear = {}
     for name, (_, entry) in children(_under(root, "models") or yaml.ScalarNode(_TEXT, "")):
         options = _under(entry, "options") if _under(entry, "class") else None

@@ -48,10 +48,11 @@ def find_wrapper(text: str) -> Pasted | None:
 
 
 def find_characters(text: str) -> tuple[Pasted, ...]:
-    """The first few that stand where YAML's own spaces or punctuation belong."""
+    """The first few such characters that stand where YAML's own spaces or punctuation belong."""
     lines = () if text.isascii() else _lines(text)
-    found = ((number, one) for number, bare in lines if (one := _MISPLACED.search(bare)))
-    return tuple(_character(number, one[one.lastindex or 0]) for number, one in islice(found, _MOST))
+    searched = ((number, _MISPLACED.search(bare)) for number, bare in lines)
+    found = (_character(number, one[one.lastindex or 0]) for number, one in searched if one)
+    return tuple(islice(found, _MOST))
 
 
 def _character(line: int, character: str) -> Pasted:

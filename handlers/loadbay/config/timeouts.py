@@ -15,7 +15,7 @@ class Timeouts:
 
     @property
     def batch(self) -> float:
-        """A batch that must be answered together is answered by then."""
+        """The deadline for a batch whose answers can only be sent together."""
         return self.response - self._margin / 2
 
     @property

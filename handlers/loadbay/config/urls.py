@@ -45,5 +45,5 @@ def shown(url: str) -> str:
 
 
 def without_password(url: str) -> str:
-    """For names in a cache, which outlast a password. The user and the query may choose the file."""
+    """The URL as a cache's key, which must survive a new password. The user and query may pick the file."""
     return re.sub(r"^([^:]*://[^:/?#\[]*):[^/?#]*@", r"\1@", url)

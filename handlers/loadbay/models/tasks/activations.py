@@ -49,9 +49,8 @@ class Activation:
                 raise BadRequest(f"This model ends in a {self._last_layer}, so it can give no other scores.")
             return values
         # The softmax of one logit is always 1.
-        scores = _ACTIVATIONS[asked or self._declared or ("softmax" if len(values) > 1 else "sigmoid")](
-            values
-        )
+        default = "softmax" if len(values) > 1 else "sigmoid"
+        scores = _ACTIVATIONS[asked or self._declared or default](values)
         require_finite(scores, "scores")
         return scores
 
@@ -67,7 +66,7 @@ class Activation:
         return self._last_layer is not None
 
     def look_for_sigmoid(self, module: Any, warm_up_again: Callable[[], object]) -> None:
-        """After the warm-up. Values cannot tell, since small logits lie between 0 and 1 too."""
+        """Find out whether the module ends in a sigmoid. Small logits lie between 0 and 1 too."""
         first = self._first
         if self._gives_logits or self._last_layer or (first is not None and not _may_be_scores(first)):
             return
@@ -95,9 +94,8 @@ def _add_up_to_one(values: torch.Tensor) -> bool:
 
 def _graph_ends_in_sigmoid(module: Any) -> bool:
     if isinstance(module, DeclaredModule):
-        return (
-            "logits" if "logits" in module.output_names else module.output_names[0]
-        ) in module.sigmoid_outputs
+        output = "logits" if "logits" in module.output_names else module.output_names[0]
+        return output in module.sigmoid_outputs
     graph = getattr(getattr(module, "forward", None), "inlined_graph", None)
     return graph is not None and not _SIGMOIDS.isdisjoint(_last_operators(list(graph.outputs())))
 

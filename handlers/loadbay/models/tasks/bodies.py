@@ -21,9 +21,15 @@ def require_body(request: Request) -> bytes:
     raise BadRequest("The body is empty.")
 
 
+def starts_like_json(body: bytes) -> bool:
+    """Whether it begins a string, a list or an object. Only the start is decoded, as it may be a video."""
+    return body[:4096].decode("utf-8-sig", "replace").lstrip(" \t\r\n").startswith(('"', "{", "["))
+
+
 def check_share(request: Request, count: float, most: int, what: str) -> None:
-    """An envelope's instances have equal shares of a few times what one request may cost."""
-    if count > (share := most * _REQUESTS_PER_ENVELOPE // request.instances):
+    """A request may cost `most`. An envelope may cost a few times that, shared equally by its instances."""
+    share = most * _REQUESTS_PER_ENVELOPE // request.instances
+    if count > share:
         raise BadRequest(
             f"An instance has {int(count):,} {what}, and each of {request.instances:,} may have {share:,}. "
             "Send fewer at once."

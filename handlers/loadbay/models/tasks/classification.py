@@ -44,9 +44,8 @@ class TopClasses:
         labelled = len(values) == len(self._labels)
         if not labelled:
             self._note_miscount(len(values))
-        best, indexes = self.activation(values, function_to_apply).topk(
-            min(top_k or self._spec.top_k, len(values))
-        )
+        scores = self.activation(values, function_to_apply)
+        best, indexes = scores.topk(min(top_k or self._spec.top_k, len(values)))
         return [
             {"label": self._labels[index] if labelled else str(index), "score": score}
             for score, index in zip(best.tolist(), indexes.tolist(), strict=True)
@@ -76,10 +75,8 @@ class TopClasses:
     def _note_miscount(self, classes: int) -> None:
         counts = f"{self._source} has {len(self._labels)} labels, but the model scores {classes} classes."
         if self._source != _DEFAULT_LABELS:
-            hint, where = (
-                "Give `labels` one for each of the model's outputs, in order.",
-                self._spec.where("labels"),
-            )
+            hint = "Give `labels` one for each of the model's outputs, in order."
+            where = self._spec.where("labels")
             raise LoadError(Failure(Kind.CONFIG_INVALID, counts, stage="warmup", hint=hint, where=where))
         if self._labels:
             self._why_unlabelled = counts

@@ -25,7 +25,8 @@ def in_order(named: Mapping[str, Any], names: list[str]) -> tuple[Any, ...]:
     """Named inputs as positional ones: by `forward`'s names, or else by the number that ends each name."""
     if named.keys() == set(names[: len(named)]):
         return tuple(named[name] for name in names[: len(named)])
-    by_number = {int(found[0]): named[name] for name in named if (found := re.search(r"\d{1,4}$", name))}
+    numbers = {name: re.search(r"\d{1,4}$", name) for name in named}
+    by_number = {int(found[0]): named[name] for name, found in numbers.items() if found}
     if len(by_number) == len(named) and named.keys().isdisjoint(names):
         return tuple(by_number[number] for number in sorted(by_number))
     raise BadRequest(f"The model's inputs are {listed(names)}, but the request has {describe(named)}.")

@@ -106,7 +106,8 @@ class ImageClassification(Task):
     def warm_up(self, model: Model) -> bool:
         self._takes_parameters = keeps(model, "inference") and keeps(model, "postprocess")
         samples = [_noise(seed) for seed in range(3)]
-        verified = (verify := partial(verify_model, self, model, self._sample_file, samples[0]))()
+        verify = partial(verify_model, self, model, self._sample_file, samples[0])
+        verified = verify()
         self._top_classes.activation.look_for_sigmoid(model.module, verify)
         if verified and self.spec.batch is not False and callable(model.module):
             images = [self.preprocess(sample) for sample in samples]

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from loadbay.model import BadRequest, Request
-from loadbay.models.tasks.bodies import require_body
+from loadbay.models.tasks.bodies import require_body, starts_like_json
 from loadbay.models.tasks.fields import fields_beside, known_fields, one_of
 
 MAX_PIXELS = 64_000_000
@@ -62,7 +62,7 @@ def read_image(request: Request, shortest_edge: int, *, lenient: bool = False) -
     sent = Request(body) if request.files else request
     if sent.headers.media_type.startswith("text/") and sent.charset != "utf-8":
         body = sent.text.encode(errors="replace")
-    if re.match(rb'(\xef\xbb\xbf)?\s*["{\[]', body) or sent.headers.media_type == "application/json":
+    if starts_like_json(body) or sent.headers.media_type == "application/json":
         encoded, parameters = _in_json(sent.json(), parameters, lenient)
         body = encoded.encode(errors="replace")
     return open_image(_from_base64(body), shortest_edge), parameters
@@ -75,12 +75,12 @@ def open_image(content: bytes, shortest_edge: int) -> Image.Image:
 
 
 def decoding_cost(image: Image.Image) -> int:
-    """In the pixels that `MAX_PIXELS` counts."""
+    """How many pixels the image counts as against `MAX_PIXELS`."""
     return image.width * image.height * (_JPEG2000_COST if image.format == "JPEG2000" else 1)
 
 
 def is_animation(image: Image.Image) -> bool:
-    """Ask before `decode_image`, which gives the first frame."""
+    """Call this before `decode_image`, which keeps only the first frame."""
     with _refusing_damage():
         return image.format in _ANIMATED and bool(getattr(image, "is_animated", False))
 
@@ -88,7 +88,8 @@ def is_animation(image: Image.Image) -> bool:
 def decode_image(image: Image.Image, mode: str) -> Image.Image:
     with _refusing_damage():
         _refuse_further_pages(image)
-        if isinstance(file := getattr(image, "fp", None), _WholeFile):
+        file = getattr(image, "fp", None)
+        if isinstance(file, _WholeFile):
             file.is_decoding = image.format != "JPEG2000"  # whose decoder reads past the end of any file
         image.load()
         if isinstance(file, _WholeFile):
@@ -133,7 +134,8 @@ def _from_base64(body: bytes) -> bytes:
 
 
 def _in_json(data: Any, parameters: Any, lenient: bool) -> tuple[str, Any]:
-    while isinstance(data, Mapping) and (field := next((name for name in _FIELDS if name in data), None)):
+    while isinstance(data, Mapping) and not data.keys().isdisjoint(_FIELDS):
+        field = next(name for name in _FIELDS if name in data)
         fields = known_fields(data, [field, "parameters"], lenient=lenient)
         parameters = one_of({"other parameters": parameters, **fields}, "parameters", "other parameters")
         data = data[field]

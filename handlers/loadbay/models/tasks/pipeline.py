@@ -19,7 +19,7 @@ from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
 from loadbay.failures import Failure, Kind, LoadError, summary
 from loadbay.model import BadRequest, Model, Request
-from loadbay.models.tasks.bodies import BODY_FIELDS, check_share, noting_a_cut, require_body
+from loadbay.models.tasks.bodies import BODY_FIELDS, check_share, noting_a_cut, require_body, starts_like_json
 from loadbay.models.tasks.fields import is_read_by_class, known_fields, one_of
 from loadbay.models.tasks.fitting import run_as_given, run_fitted
 from loadbay.models.tasks.fitting.run import MAX_ANSWER_VALUES, Run, refuse_over, with_each
@@ -32,7 +32,6 @@ from loadbay.models.tasks.warmup import keeps, probe_passes, run_sample, sample_
 
 MAX_PAIRS = 1024
 
-_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*["{\[]')
 _ABOUT_THE_INPUT = re.compile(r"\b(sizes?|shapes?|dimensions?)\b|out of range", re.IGNORECASE)
 _TRUNCATION = ("truncate", "truncation")
 # huggingface_hub's InferenceClient, which reads two tasks' answers in other forms than the pipelines give.
@@ -70,7 +69,7 @@ class Pipeline(Task):
 
     def preprocess(self, request: Request) -> Call:
         inputs, given = self._read(request)
-        given.pop("model", None)  # Hugging Face's client repeats the URL there, and a document's words.
+        given.pop("model", None)  # Hugging Face's client puts the URL here, and also `word_boxes`.
         if "word_boxes" in given and isinstance(inputs, Mapping) and "word_boxes" not in inputs:
             inputs = {**inputs, "word_boxes": given.pop("word_boxes")}
         try:
@@ -130,7 +129,7 @@ class Pipeline(Task):
         if kind == "text":
             data = text_or_json(request)
         else:
-            is_json = _JSON_START.match(require_body(request)) or request.charset.startswith("utf-16")
+            is_json = starts_like_json(require_body(request)) or request.charset.startswith("utf-16")
             data = request.json() if is_json else request.body
         if not isinstance(data, Mapping) or data.keys().isdisjoint(names):
             return data, _as_parameters(parameters)
@@ -145,7 +144,7 @@ class Pipeline(Task):
         return one_of(fields, *names), parameters
 
     def _call_of(self, inputs: Any) -> Call:
-        """For a class whose own `preprocess` gives a text or an image. A string is never opened."""
+        """Wraps what a class's own `preprocess` returned. A string is never opened as a path or a URL."""
         each = inputs if isinstance(inputs, list) and self._task.inputs == "text" else [inputs]
         if all(isinstance(one, str | bytes) for one in each):
             return Call(read_inputs(self._task.inputs, inputs, Request()), {})
@@ -254,6 +253,7 @@ def _as_wav(samples: Any, rate: int) -> bytes:
 def _plain(value: Any) -> Any:
     """An image becomes a PNG in base64, and an array or a NumPy number becomes Python's own."""
     if isinstance(value, Image.Image):
-        value.save(file := BytesIO(), "PNG")
+        file = BytesIO()
+        value.save(file, "PNG")
         return b64encode(file.getvalue()).decode()
     return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value

@@ -43,7 +43,7 @@ def _image(value: Any) -> Image:
 
 
 def _sound(value: Any) -> Sound:
-    """One of a chat's files, which share what a request may hold."""
+    """A sound in a chat. It gets an equal share of the request's limit on samples."""
     return read_sound(_file(value), MAX_SAMPLES // MAX_FILES)
 
 
@@ -121,7 +121,8 @@ def _assets(value: Any) -> dict[str, Image]:
 
 def _questions(value: Any) -> Any:
     valid = _object(value, dict.fromkeys(["state", "questions"], lambda one: one), {"assets": _assets})
-    if not isinstance(questions := valid["questions"], Mapping) or not 0 < len(questions) <= MAX_TEXTS:
+    questions = valid["questions"]
+    if not isinstance(questions, Mapping) or not 0 < len(questions) <= MAX_TEXTS:
         raise BadRequest(f"`questions` maps from 1 to {MAX_TEXTS} names to questions.")
     check_texts([str([valid["state"], questions])])
     return valid
@@ -149,7 +150,7 @@ def _message(value: Any) -> Any:
 
 
 def _prompt(value: Any) -> str:
-    """A captioning model takes an empty one."""
+    """A text that may be empty, as it is for a captioning model."""
     return "" if value == "" else _text(value)
 
 

@@ -22,7 +22,8 @@ class Precision:
     def call(self, run: Callable[[Any], Any], given: Any) -> Any:
         """The first call on float32 that succeeds settles whether inputs are cast."""
         dtype = self._dtype
-        if dtype is None or torch.float32 not in (types := {one.dtype for one in tensors_in(given)}):
+        types = {one.dtype for one in tensors_in(given)} if dtype else set()
+        if dtype is None or torch.float32 not in types:
             return run(given)
         settles = dtype not in types
         if not self._must_cast:

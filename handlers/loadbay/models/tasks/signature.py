@@ -42,10 +42,8 @@ def parameters(module: Any) -> list[Parameter]:
         return [Parameter(name, required=True) for name in module.inputs]
     forward = _forward(module)
     if schema := getattr(forward, "schema", None):
-        return [
-            Parameter(one.name, not one.has_default_value(), _type_name(one.type))
-            for one in schema.arguments[isinstance(forward, torch.ScriptMethod) :]  # after `self`
-        ]
+        arguments = schema.arguments[1:] if isinstance(forward, torch.ScriptMethod) else schema.arguments
+        return [Parameter(one.name, not one.has_default_value(), _type_name(one.type)) for one in arguments]
     try:
         declared = inspect.signature(forward).parameters.values()
     except ValueError:  # a built-in function, such as `torch.relu`
@@ -70,18 +68,16 @@ def missing_forward(module: Any) -> str | None:
         if not calls_forward or getattr(module.forward, "__func__", None) is not torch.nn.Module.forward:
             return None
         methods = [name for name, value in vars(type(module)).items() if inspect.isfunction(value)]
+    elif callable(module):
+        return None
     else:
-        return (
-            None
-            if callable(module)
-            else f"The module is of type {type(module).__name__}, which cannot be called."
-        )
+        return f"The module is of type {type(module).__name__}, which cannot be called."
     public = listed(f"`{name}`" for name in methods if not name.startswith("_"))
     return "The module has no `forward`." + (f" Its methods are {public}." if public else "")
 
 
 def unfilled(module: Any, gives: str, names: Collection[str] | None = None) -> str | None:
-    """Why `forward` cannot run on tensors for these parameters, or for any. `gives` says what they hold."""
+    """Why `forward` cannot take tensors for `names`, or None if it can. `gives` describes the tensors."""
     known = parameters(module)
     if names is None:
         names = [one.name for one in known if one.required or one is known[0]]

@@ -103,7 +103,7 @@ class TensorTask(Task):
         return wire.write(self.postprocess(result), request, self.spec.name)
 
     def join(self, requests: Sequence[Request]) -> Joined | None:
-        """For a model with one input, whose requests are all valid nested lists with rows of one shape."""
+        """Joins the requests of a model with one input, if all are nested lists with rows of one shape."""
         sample = self._sample_for_json()
         if not self.spec.batch or isinstance(sample, tuple | dict | np.ndarray):
             return None
@@ -204,7 +204,7 @@ class TensorTask(Task):
         return tuple((path, leaf.dtype, leaf.shape[1:]) for path, leaf in parts)
 
     def _has_batch_dimension(self, dims: list[int]) -> bool:
-        """An input sent without it would be concatenated along its features."""
+        """Inputs without a batch dimension must not be joined, which would concatenate their features."""
         return max(dims) > 1 if self._sample is None else dims == [t.dim() for t in tensors_in(self._sample)]
 
     def _call_batched(self, module: Any, inputs: list[Any]) -> list[Any] | None:
@@ -280,5 +280,5 @@ def _arrays_in(tree: Any) -> list[Any]:
 
 
 def _types(tree: Any) -> list[torch.dtype | None]:
-    """None for texts."""
+    """The type of each tensor, and None for each array of texts."""
     return [array.dtype if isinstance(array, torch.Tensor) else None for array in _arrays_in(tree)]

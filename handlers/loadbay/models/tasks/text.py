@@ -64,7 +64,7 @@ class _Vectors(Counted):
 
 
 def asked_of(value: Any) -> Asked:
-    """An input or an output carries it from step to step, unless a class has made that."""
+    """What the request behind an input or an output asked for. One that a class made has the defaults."""
     return value.asked if isinstance(value, _OneText | _Texts | _Vectors) else _PLAIN
 
 
@@ -92,7 +92,7 @@ class TextTask(Task):
 
     @abstractmethod
     def _results(self, vectors: list[torch.Tensor], asked: Asked) -> list[Any]:
-        """For one request."""
+        """One request's vectors as its results."""
 
     def obstacle(self, module: Any) -> str | None:
         if takes_one_dict(module):
@@ -198,7 +198,7 @@ def flat(vector: Any) -> torch.Tensor:
 
 
 def counted_as(output: Any, results: list[Any]) -> list[Any]:
-    """A class's own `inference` gives no count of tokens."""
+    """The results with the output's count of tokens, which a class's own `inference` does not give."""
     return Counted(results, output.tokens) if isinstance(output, Counted) else results
 
 
@@ -251,7 +251,8 @@ class TextEmbedding(TextTask):
         if not isinstance(inputs, Mapping) or "source_sentence" not in inputs or not self.output_options:
             return super()._asked(data, options, lenient)
         fields = known_fields(inputs, ["source_sentence", "sentences"], lenient=lenient)
-        if not isinstance(others := fields.get("sentences"), list) or not others:
+        others = fields.get("sentences")
+        if not isinstance(others, list) or not others:
             raise BadRequest("`sentences` lists the texts to compare with `source_sentence`.")
         joined = super()._asked({**data, "inputs": [inputs["source_sentence"], *others]}, options, lenient)
         return Asked(options, joined.texts, compares=True)

@@ -63,7 +63,8 @@ class TextGeneration(Task):
 
     def preprocess(self, request: Request) -> Prompt:
         options, rest = self._options(request)
-        if isinstance(found := read_texts(self, rest), list):
+        found = read_texts(self, rest)
+        if isinstance(found, list):
             raise BadRequest("Send one text. `v1/completions` takes a list of prompts.")
         tokens = self.encode(found.text)
         if asked := options.parameters:
@@ -138,7 +139,7 @@ class TextGeneration(Task):
             raise BadRequest(f"A token is outside this model's {self._engine.vocabulary}.")
 
     def check_characters(self, count: int) -> None:
-        """For all of a request's prompts, since tokenising them holds up the model's other answers."""
+        """Limits a request's prompts in total, since tokenising them holds up the model's other answers."""
         most = max(MAX_CHARACTERS, self._engine.max_length * _USUAL_CHARACTERS_PER_TOKEN)
         if count > most:
             raise TooLong(f"The request has {count:,} characters of prompts, and may have {most:,}.")

@@ -90,7 +90,8 @@ def text_or_json(request: Request) -> Any:
     require_body(request)
     if media_type in UNTYPED:
         with suppress(BadRequest):
-            if _holds_texts(data := request.json()):
+            data = request.json()
+            if _holds_texts(data):
                 return data
     return request.text
 
@@ -107,7 +108,7 @@ def _is_row(data: Any) -> bool:
 
 
 def content_of(request: Request, names: Collection[str], lenient: bool, options: Collection[str] = ()) -> Any:
-    """The body. A form's fields are given as a JSON object's would be."""
+    """The parsed body. A form becomes a dict of its fields, as if it were a JSON object."""
     body = None if "text" in request.files else text_or_json(request)
     beside = request.files if body is None or not request.files else fields_beside(request, request.body)
     fields = known_fields(beside, [*names, *options], lenient=lenient)
@@ -131,7 +132,8 @@ def _texts(data: Any, extras: Collection[str], lenient: bool, depth: int = 0) ->
             Text(*one) if takes_pairs and _is_row(one) else _texts(one, extras, lenient, depth + 1)
             for one in data
         ]
-        if len(texts := [one for one in found if isinstance(one, Text)]) == len(data):
+        texts = [one for one in found if isinstance(one, Text)]
+        if len(texts) == len(data):
             return texts
     if not isinstance(data, Mapping) or depth > 2 or data.keys().isdisjoint(NAMES):
         raise BadRequest(_FORMS)

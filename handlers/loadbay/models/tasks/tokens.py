@@ -58,11 +58,8 @@ class Encoder:
         most = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * limit)
         read = slice(-most, None) if cuts_left else slice(most)
         is_partly_read = max(len(one.text), len(one.text_pair or "")) > most
-        prompt, text, pair = (
-            self._prompt(one.prompt_name),
-            one.text[read],
-            one.text_pair and one.text_pair[read],
-        )
+        prompt = self._prompt(one.prompt_name)
+        text, pair = one.text[read], one.text_pair and one.text_pair[read]
 
         if render := self._tokenizer.render:
             encoded = self._tokenizer.encode(render(prompt, text, pair), None, False)
@@ -110,12 +107,8 @@ class Encoder:
     def random(self, length: int, seed: int) -> Tokens:
         """Arbitrary ids. Real words could all be unknown to the tokenizer, and so all alike."""
         size = (min(length, self.max_length),)
-        ids = torch.randint(
-            self._tokenizer.size,
-            size,
-            generator=torch.Generator().manual_seed(seed),
-            device="cpu",
-        )
+        generator = torch.Generator().manual_seed(seed)
+        ids = torch.randint(self._tokenizer.size, size, generator=generator, device="cpu")
         return self._tokens(ids.tolist(), None)
 
     def padded(self, texts: list[Tokens], at_least: int) -> Tokens:

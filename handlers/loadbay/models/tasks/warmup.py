@@ -94,13 +94,13 @@ def batching_agrees(run: Callable[[list[Any]], list[torch.Tensor]], inputs: list
 
 
 def _rounding_step(module: Any, output: torch.Tensor) -> float:
-    """Of the coarsest type in use. cuDNN convolves float32 as TF32, which has the digits of float16."""
+    """The epsilon of the coarsest type in use. cuDNN convolves float32 as TF32, with float16's digits."""
     types = [*float_types(module), output.dtype, torch.float16 if output.is_cuda else torch.float32]
     return max(torch.finfo(one).eps for one in types if one.is_floating_point)
 
 
 def _allowed_gaps(outputs: list[torch.Tensor], step: float) -> list[float]:
-    """Rounding is allowed for only while it is small beside what tells one input's output from another's."""
+    """How far each output may differ in a batch. Rounding counts only up to a part of the outputs' spread."""
     spread = max(_gap(one, outputs[0]) for one in outputs)
     largest = [float(one.abs().max()) for one in outputs]
     return [max(_TOLERANCE * size, min(_ROUNDING_STEPS * step * size, spread / 4)) for size in largest]

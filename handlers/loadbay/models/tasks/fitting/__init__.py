@@ -40,6 +40,6 @@ def run_fitted(task: str, run: Run) -> Any:
 
 
 def run_as_given(run: Run) -> Any:
-    """For inputs or a module of a class's own making."""
+    """The answer without fitting, which is all that can be done if a class made the inputs or module."""
     sound_limits.resample(run)
     return run.finish(run.pipeline(run.inputs, **run.parameters))

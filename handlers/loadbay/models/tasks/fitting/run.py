@@ -18,11 +18,11 @@ class Run:
     inputs: Any
     parameters: dict[str, Any]
     max_length: int | None
-    """The entry's."""
+    """The entry's `max_length`."""
     may_cut: bool
     was_cut: bool = False
     longest_sound: float | None = None
-    """In seconds, where it is not what the model reads at once."""
+    """The limit in seconds, for a model that can take more than one window."""
     finish: Callable[[Any], Any] = lambda result: result
 
     @property

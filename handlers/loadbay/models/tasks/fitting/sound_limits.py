@@ -22,9 +22,9 @@ _WHISPER_RANGE = 2
 
 
 def fit_transcription(run: Run) -> None:
-    if not isinstance(sound := run.inputs, Sound):
+    sound, pipeline, parameters = run.inputs, run.pipeline, run.parameters
+    if not isinstance(sound, Sound):
         return
-    pipeline, parameters = run.pipeline, run.parameters
     if pipeline.type == "tdt":  # The pipeline does not join its windows, and would repeat words.
         if "chunk_length_s" in parameters:
             raise BadRequest("This model reads a sound at once, so it takes no `chunk_length_s`.")
@@ -45,7 +45,7 @@ def fit_transcription(run: Run) -> None:
 
 
 def _read_long_form(run: Run) -> None:
-    """Whisper's own way, in which its timestamps say where its next window starts."""
+    """Use Whisper's long-form decoding, in which its timestamps say where the next window starts."""
     pipeline, parameters = run.pipeline, run.parameters
 
     def prepare(samples: Any) -> Iterator[dict[str, Any]]:

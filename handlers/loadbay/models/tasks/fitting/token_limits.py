@@ -30,7 +30,8 @@ def positions_of(model: Any) -> int | None:
 
 def fit_tagging(run: Run) -> None:
     limit, counts = _limit(run), _counts(run, run.each_input)
-    if (stride := run.parameters.get("stride")) is None:
+    stride = run.parameters.get("stride")
+    if stride is None:
         refuse_over(sum(counts), MAX_TOKENS, _TOKENS)
         if max(counts) > limit:
             read_in_windows(run.pipeline, limit)
@@ -42,7 +43,8 @@ def fit_tagging(run: Run) -> None:
 def fit_zero_shot(run: Run) -> None:
     hypotheses = _counts(run, _hypotheses(run, "This example is {}."), special=False)
     special = run.pipeline.tokenizer.num_special_tokens_to_add(pair=True)
-    if max(hypotheses) + special >= (limit := _limit(run)):
+    limit = _limit(run)
+    if max(hypotheses) + special >= limit:
         raise BadRequest(f"A label has {max(hypotheses):,} tokens, and the model reads {limit:,} in all.")
     texts = _counts(run, run.each_input, special=False)
     _fit(run, [text + one + special for text in texts for one in hypotheses], "A text with its label")
@@ -105,7 +107,8 @@ def fit_table(run: Run) -> None:
 def fit_document(run: Run) -> None:
     """The pipeline reads the words in windows, each of which repeats the question."""
     limit, parameters = _limit(run), run.parameters
-    if (size := parameters.get("max_seq_len", limit)) > limit:
+    size = parameters.get("max_seq_len", limit)
+    if size > limit:
         raise BadRequest(f"`max_seq_len` is {size:,}, and the model reads {limit:,} tokens.")
     tokenizer, words = run.pipeline.tokenizer, [word for word, _ in run.inputs.get("word_boxes", [])]
     question, count = (len(tokenizer.tokenize(text)) for text in (run.inputs["question"], " ".join(words)))
@@ -139,7 +142,7 @@ def fit_chat(run: Run) -> None:
 
 
 def _check_prompts(run: Run, prompts_in: Callable[[Mapping[str, Any]], list[Any]]) -> None:
-    """Their lengths are known only once the pipeline has applied its template, and counted any images."""
+    """Refuse long prompts in `forward`: only there has the template been applied, and images counted."""
     forward, limit = run.pipeline.forward, min(positions_of(run.pipeline.model) or MAX_TOKENS, MAX_TOKENS)
 
     def checked(prepared: Mapping[str, Any], **parameters: Any) -> Any:
@@ -169,7 +172,8 @@ def _counts(run: Run, texts: Sequence[str], *, special: bool = True) -> list[int
 
 def _fit(run: Run, counts: list[int], what: str = "A text") -> list[int]:
     """The lengths that the model will read."""
-    if max(counts) > (limit := _limit(run)):
+    limit = _limit(run)
+    if max(counts) > limit:
         run.cut(f"{what} has {max(counts):,} tokens, and the model reads {limit:,}.", "max_length")
     kept = [min(count, limit) for count in counts]
     refuse_over(sum(kept) + (sum(counts) - sum(kept)) * _CUT_TOKEN_COST, MAX_TOKENS, _TOKENS)

@@ -20,7 +20,8 @@ def read_in_windows(pipeline: Any, limit: int) -> None:
 
     def forward_in_windows(whole: dict[str, Any]) -> Any:
         tensors = {name: value for name, value in whole.items() if isinstance(value, torch.Tensor)}
-        if (length := whole["input_ids"].shape[1]) <= limit:
+        length = whole["input_ids"].shape[1]
+        if length <= limit:
             return forward(whole)
         joined = None
         for positions, start, end in _windows(whole["special_tokens_mask"][0], limit):

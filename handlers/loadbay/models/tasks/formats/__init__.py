@@ -42,7 +42,8 @@ def format_of(request: Request) -> WireFormat:
             f"This model takes tensors, not {media_type[:80]}. Set Content-Type to application/json, "
             "application/x-npy or application/x-safetensors."
         )
-    if isinstance(data := request.json(), list):
+    data = request.json()
+    if isinstance(data, list):
         return nested
     inputs = data.get("inputs") if isinstance(data, Mapping) else None
     return oip if isinstance(inputs, list) and inputs and isinstance(inputs[0], Mapping) else nested

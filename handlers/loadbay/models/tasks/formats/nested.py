@@ -34,7 +34,7 @@ def read(request: Request, sample: Any) -> Any:
 
 
 def named_inputs(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Without a `model` that is the name of the model to ask."""
+    """The object's fields, except a `model` that holds text, which names the model to ask."""
     return {name: value for name, value in data.items() if name != "model" or not isinstance(value, str)}
 
 
@@ -66,7 +66,8 @@ def _most_lists(array: Any) -> int:
 
 def _write_in_slices(array: Any) -> bytes:
     """orjson holds some hundred bytes for each of an array's lists until it has written them all."""
-    if (lists := _most_lists(array)) <= _LISTS_PER_WRITE:
+    lists = _most_lists(array)
+    if lists <= _LISTS_PER_WRITE:
         return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
     if step := len(array) * _LISTS_PER_WRITE // lists:
         parts = [_write_in_slices(array[at : at + step])[1:-1] for at in range(0, len(array), step)]

@@ -23,7 +23,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 _DTYPES = {
     "BOOL": torch.bool,
     "UINT8": torch.uint8,
-    **{f"UINT{bits}": dtype for bits in (16, 32, 64) if (dtype := getattr(torch, f"uint{bits}", None))},
+    **{f"UINT{bits}": getattr(torch, f"uint{bits}") for bits in (16, 32, 64) if hasattr(torch, "uint16")},
     "INT8": torch.int8,
     "INT16": torch.int16,
     "INT32": torch.int32,
@@ -173,7 +173,8 @@ def _tensor(given: _Input, binary: BytesIO, takes_texts: bool) -> Any:
     if dtype is None and not (takes_texts and given.datatype.upper() == _TEXTS):
         raise BadRequest(f"`{given.name}` has the datatype {given.datatype}. Use one of {listed(_DTYPES)}.")
     data = given.data
-    if given.parameters and (size := given.parameters.binary_data_size) is not None:
+    size = given.parameters.binary_data_size if given.parameters else None
+    if size is not None:
         if data:
             raise BadRequest(f"`{given.name}` has both `data` and a `binary_data_size`.")
         if dtype:
@@ -206,7 +207,8 @@ def _from_bytes(given: _Input, dtype: torch.dtype, size: int, binary: BytesIO) -
     needed = prod(given.shape) * torch.empty(0, dtype=dtype, device="cpu").element_size()
     if size != needed:
         raise BadRequest(f"`{given.name}` has the shape {given.shape}, which is not {size} bytes.")
-    if len(data := bytearray(binary.read(min(size, sys.maxsize)))) < size:
+    data = bytearray(binary.read(min(size, sys.maxsize)))
+    if len(data) < size:
         raise BadRequest(f"The body ends before the {size} bytes of `{given.name}` do.")
     raw = torch.frombuffer(data, dtype=torch.uint8)
     return (raw.bool() if dtype is torch.bool else raw.view(dtype)).reshape(given.shape)
