@@ -142,7 +142,7 @@ def _duplicates(node: yaml.Node, keys: tuple[str, ...], visited: set[int]) -> It
 
 
 def _keep_as_typed(root: yaml.Node) -> None:
-    """Marks names and labels as text. YAML would read the model `1.10` as 1.1, and the label `no` as false."""
+    """Marks names and labels as text. YAML would read the name `1.10` as 1.1, and `no` as false."""
     constructor = _Constructor()
 
     def entries(node: yaml.Node) -> list[tuple[yaml.Node, yaml.Node]]:

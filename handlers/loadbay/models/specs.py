@@ -51,14 +51,12 @@ def entry_schema(new_keys: Mapping[str, Any]) -> type[ModelSpec]:
 
 @cache
 def _common_schema(backend_names: tuple[str, ...], task_names: tuple[str, ...]) -> type[ModelSpec]:
-    return create_model(
-        "ModelSpec",
-        __base__=ModelSpec,
-        __doc__="One entry of `models`.",
-        __cls_kwargs__={"extra": "forbid"},
-        backend=(Annotated[Literal[backend_names] | None, AnyCase], None),
-        task=(Annotated[Literal[task_names], AnyCase], "tensor"),
-    )
+    fields: dict[str, Any] = {
+        "backend": (Annotated[Literal[backend_names] | None, AnyCase], None),
+        "task": (Annotated[Literal[task_names], AnyCase], "tensor"),
+    }
+    doc, strict = "One entry of `models`.", {"extra": "forbid"}
+    return create_model("ModelSpec", __base__=ModelSpec, __doc__=doc, __cls_kwargs__=strict, **fields)
 
 
 def implied_task(backend: str, folder: Path, path: str | None) -> str | None:

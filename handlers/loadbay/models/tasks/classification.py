@@ -52,9 +52,9 @@ class TopClasses:
         ]
 
     def warnings(self) -> list[Failure]:
-        if not (reason := self._why_unlabelled):
+        if not self._why_unlabelled:
             return []
-        message, spec = f"{reason} It answers with class indexes.", self._spec
+        message, spec = f"{self._why_unlabelled} It answers with class indexes.", self._spec
         hint = "Set `labels` to the model's own."
         return [Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=spec.where())]
 
@@ -92,7 +92,8 @@ def main_output(output: Any, *names: str) -> torch.Tensor:
     """The tensor under the first of `names` that a dict has, or else the first tensor of the output."""
     if isinstance(output, Mapping):
         output = next((output[name] for name in names if name in output), output)
-    if not (tensors := tensors_in(output)):
+    tensors = tensors_in(output)
+    if not tensors:
         raise TypeError(f"The task needs a tensor from the model, not a {type(output).__name__}.")
     return tensors[0]
 

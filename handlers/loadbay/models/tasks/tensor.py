@@ -117,7 +117,8 @@ class TensorTask(Task):
         return None
 
     def answer_joined(self, module: Any, joined: Joined) -> list[Answer] | None:
-        if (output := self._call_on_rows(module, joined.rows, len(joined.rows))) is None:
+        output = self._call_on_rows(module, joined.rows, len(joined.rows))
+        if output is None:
             return None
         if isinstance(output, torch.Tensor) and output.numel():
             return nested.write_rows(self.postprocess(output), joined.counts)

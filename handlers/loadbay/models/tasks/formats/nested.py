@@ -131,14 +131,15 @@ def _refuse_rounded_integers(values: list[Any], tensor: torch.Tensor) -> None:
 
 def _flatten(data: Any, wanted: set[type], what: str) -> tuple[list[int], list[Any]]:
     shape: list[int] = []
-    values = [data]
-    while (types := set(map(type, values))) & {list, tuple}:
+    values, types = [data], {type(data)}
+    while types & {list, tuple}:
         if not types <= {list, tuple} or len(set(map(len, values))) > 1:
             raise BadRequest(f"The lists are ragged: the items at depth {len(shape)} differ in length.")
         if len(shape) == MAX_DIMENSIONS:
             raise BadRequest(f"A tensor has at most {MAX_DIMENSIONS} dimensions.")
         shape.append(len(values[0]))
         values = list(chain.from_iterable(values))
+        types = set(map(type, values))
     if not types <= wanted:
         odd = next(value for value in values if type(value) not in wanted)
         found = {str: "text", dict: "an object", type(None): "null"}.get(type(odd), type(odd).__name__)
