@@ -1,4 +1,4 @@
-"""Reads `model-config.yaml` as far as its entries. `checks/config_entries.py` makes specs of those."""
+"""Reads a parsed config as far as its entries. `checks/config_entries.py` makes specs of those."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,6 @@ from loadbay.config.allocator import check_allocator
 from loadbay.config.deployment import Deployment
 from loadbay.config.document import Document
 from loadbay.config.example import is_example, read_example
-from loadbay.config.parsing import read_document
 from loadbay.config.schema import ModelSpec, Settings
 from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean, printable
@@ -53,19 +52,6 @@ class Config:
     @property
     def deployment(self) -> Deployment:
         return self.document.deployment
-
-
-def parse_config(
-    folder: Path, name: str | None, discover: Discover, deployment_of: Callable[[Document], Deployment]
-) -> Config:
-    """Read the file `name`, if there is one, into its settings and its entries."""
-    document, failures = Document(folder / (name or CONFIG_NAME)), None
-    try:
-        document = read_document(document.path) if name else document
-    except LoadError as error:
-        failures = error.failures
-    document = replace(document, own_deployment=deployment_of(document))
-    return Config(document, failures=failures) if failures else read_sections(document, discover)
 
 
 def read_sections(document: Document, discover: Discover, repository: Document | None = None) -> Config:

@@ -1,5 +1,8 @@
 """The rules for a request's body that all tasks share."""
 
+import re
+from base64 import b64decode
+
 from loadbay.answer import Answer, marked_truncated
 from loadbay.model import BadRequest, Request
 
@@ -24,6 +27,15 @@ def require_body(request: Request) -> bytes:
 def starts_like_json(body: bytes) -> bool:
     """Whether it begins a string, a list or an object. Only the start is decoded, as it may be a video."""
     return body[:4096].decode("utf-8-sig", "replace").lstrip(" \t\r\n").startswith(('"', "{", "["))
+
+
+def from_base64(text: bytes, refusal: str) -> bytes:
+    """Takes either alphabet, bare or as a data URL, with or without padding and line breaks."""
+    encoded = b"".join(re.sub(rb"^\s*data:[^,]{0,100},", b"", text).split())
+    try:
+        return b64decode(encoded + b"=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise BadRequest(refusal) from None
 
 
 def check_share(request: Request, count: float, most: int, what: str) -> None:

@@ -1,8 +1,6 @@
 """A request's image, upright and in 8 bits."""
 
-import re
 import struct
-from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import BytesIO
@@ -13,7 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from loadbay.model import BadRequest, Request
-from loadbay.models.tasks.bodies import require_body, starts_like_json
+from loadbay.models.tasks.bodies import from_base64, require_body, starts_like_json
 from loadbay.models.tasks.fields import fields_beside, known_fields, one_of
 
 MAX_PIXELS = 64_000_000
@@ -65,7 +63,7 @@ def read_image(request: Request, shortest_edge: int, *, lenient: bool = False) -
     if starts_like_json(body) or sent.headers.media_type == "application/json":
         encoded, parameters = _in_json(sent.json(), parameters, lenient)
         body = encoded.encode(errors="replace")
-    return open_image(_from_base64(body), shortest_edge), parameters
+    return open_image(from_base64(body, _NOT_AN_IMAGE), shortest_edge), parameters
 
 
 def open_image(content: bytes, shortest_edge: int) -> Image.Image:
@@ -123,14 +121,6 @@ def _opened(content: bytes, shortest_edge: int) -> Image.Image:
     if image.format == "JPEG2000" and _JPEG2000_END not in content:
         raise OSError("the file is cut short")
     return image
-
-
-def _from_base64(body: bytes) -> bytes:
-    encoded = b"".join(re.sub(rb"^\s*data:[^,]{0,100},", b"", body).split())
-    try:
-        return b64decode(encoded + b"=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        raise BadRequest(_NOT_AN_IMAGE) from None
 
 
 def _in_json(data: Any, parameters: Any, lenient: bool) -> tuple[str, Any]:

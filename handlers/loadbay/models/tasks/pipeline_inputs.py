@@ -4,8 +4,6 @@ A pipeline opens a string as a path or a URL wherever it expects a file. So each
 from decoded files and from the fields that are known to be text.
 """
 
-import re
-from base64 import b64decode
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +11,7 @@ from PIL.Image import Image
 
 from loadbay.failures import listed
 from loadbay.model import BadRequest, Request
-from loadbay.models.tasks.bodies import check_share
+from loadbay.models.tasks.bodies import check_share, from_base64
 from loadbay.models.tasks.fields import known_fields
 from loadbay.models.tasks.fitting.run import images_in, refuse_over, with_each
 from loadbay.models.tasks.image_input import MAX_PIXELS, decode_image, decoding_cost, is_animation, open_image
@@ -31,11 +29,10 @@ def _file(value: Any) -> bytes:
     """A file that was sent raw, or in base64: bare or as a data URL."""
     if isinstance(value, bytes):
         return value
-    try:
-        encoded = "".join(re.sub(r"^\s*data:[^,]{0,100},", "", value).split())
-        return b64decode(encoded + "=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
-    except (TypeError, ValueError):
-        raise BadRequest("Send the file itself, raw or in base64. A path or a URL is never opened.") from None
+    refusal = "Send the file itself, raw or in base64. A path or a URL is never opened."
+    if not isinstance(value, str):
+        raise BadRequest(refusal)
+    return from_base64(value.encode(errors="replace"), refusal)
 
 
 def _image(value: Any) -> Image:
