@@ -53,6 +53,7 @@ def test_the_archive_names_its_requirements_and_passes_its_check(archive):
 def test_a_file_as_an_editor_saves_it_reads_like_a_clean_one(archive):
     clean = needs(archive, b"-f wheels\nrequests>=2\nTorch\n")
     assert needs(archive, b"\xef\xbb\xbf-f wheels\r\n\r\n# mine\r\n requests >= 2  # why\r\ntorch") == clean
+    assert needs(archive, "-f wheels\nrequests\\\n>=2\nTorch\n".encode("utf-16")) == clean
     assert (clean[0][0], clean[0][-1]) == ("-f wheels", "requests>=2")
     assert clean[1] == ["warning: Left out, since the host or the archive provides them: torch."]
 
@@ -60,7 +61,7 @@ def test_a_file_as_an_editor_saves_it_reads_like_a_clean_one(archive):
 @pytest.mark.parametrize(
     ("content", "says"),
     [
-        ("requests\n".encode("utf-16"), "requirements.txt is not UTF-8"),
+        ("-f caf\xe9\n".encode("latin-1"), "requirements.txt is not UTF-8"),
         (b"requests\n-r more.txt", "requirements.txt:2 is neither"),
         (b"requests==2 --hash=sha256:00", "requirements.txt:1 is neither"),
         (b"deepspeed", "a second torch for deepspeed"),

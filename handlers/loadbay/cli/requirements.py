@@ -1,7 +1,7 @@
 """The requirements file of a vendored archive: what its workers import, and never a second torch."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from loadbay.cli.programs import ToolError
 from loadbay.config import Config
 from loadbay.config.urls import is_url
 from loadbay.failures import Failure, Kind, listed
+from loadbay.files.formats.requirements import applies, numbered_lines
 from loadbay.frontends.torchserve.deployment import uses_torchrun
 from loadbay.host.versions import installed, minor_release
 from loadbay.models.backends.registry import backend_for
@@ -22,7 +23,6 @@ REQUIREMENTS = "requirements.txt"
 # TorchServe installs with --upgrade, so naming any of these would bring the newest torch.
 _PROVIDED = re.compile(r"loadbay|torch(serve|vision|audio|text|-xla|-neuronx?|-model-archiver)?")
 _CLI_ONLY = {"rich", "typer"}
-_COMMENT = re.compile(r"(^|\s)#.*")
 _INDEX_OPTION = re.compile(r"-[fi]|--(find-links|(extra-)?index-url|no-index|trusted-host|only-binary|pre)")
 _USE_VENV = "add `useVenv: true` to model-config.yaml, under which pip counts the host's torch."
 
@@ -60,21 +60,19 @@ def requirements(config: Config) -> tuple[str, list[Failure]]:
 
 def _read(path: Path) -> tuple[list[str], list[Requirement]]:
     """The options that say where pip looks, and the packages."""
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
-    except UnicodeError:
-        raise ToolError(f"{path.name} is not UTF-8. Save it so (PowerShell's `>` writes UTF-16).") from None
     options, packages = [], []
-    for number, written in enumerate(text.split("\n"), 1):
-        if _INDEX_OPTION.match(line := _COMMENT.sub("", written).strip()):
+    for number, line in numbered_lines(path) if path.is_file() else ():
+        if "\N{REPLACEMENT CHARACTER}" in line:
+            raise ToolError(f"{path.name} is not UTF-8, at line {number}. Save it as UTF-8.")
+        if _INDEX_OPTION.match(line):
             options.append(line)
-        elif line:
+        else:
             try:
                 packages.append(Requirement(line))
             except InvalidRequirement:
                 raise ToolError(
                     f"{path.name}:{number} is neither a package nor an index option. Write one a line, "
-                    "as `name==1.0` or `name @ URL`, without -r, -c, -e, --hash or a backslash."
+                    "as `name==1.0` or `name @ URL`, without -r, -c, -e or --hash."
                 ) from None
     return options, packages
 
@@ -105,7 +103,7 @@ def _check_venv_install(config: Config) -> Iterator[Failure]:
 def _check_target_install(wanted: list[Requirement], config: Config) -> Iterator[Failure]:
     """Without `useVenv`, TorchServe runs `pip --target` on the archive, which ignores what the host has."""
     to_install: set[str] = set()
-    for needed in filter(_applies, wanted):
+    for needed in filter(applies, wanted):
         try:
             names = set(_with_dependencies(needed, set()))
         except metadata.PackageNotFoundError as error:
@@ -132,11 +130,7 @@ def _with_dependencies(needed: Requirement, seen: set[Requirement]) -> Iterator[
 
 def _dependencies(needed: Requirement) -> list[Requirement]:
     declared = map(Requirement, metadata.requires(needed.name) or ())
-    return [one for one in declared if _applies(one, needed.extras)]
-
-
-def _applies(needed: Requirement, extras: Iterable[str] = ()) -> bool:
-    return not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+    return [one for one in declared if applies(one, needed.extras)]
 
 
 def _name(needed: Requirement) -> str:

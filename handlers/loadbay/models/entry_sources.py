@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loadbay.config import CONFIG_NAME, ModelSpec
 from loadbay.config.urls import split_url, url_under
-from loadbay.failures import Kind, LoadError
+from loadbay.failures import LoadError
 from loadbay.files.downloads.optional_files import answer_for, file_if_there, settings_in
 from loadbay.files.downloads.remote_file import (
     NoFileError,
@@ -20,8 +20,8 @@ from loadbay.files.downloads.remote_file import (
     last_name,
     look_up,
 )
-from loadbay.files.formats.json_file import read_json
-from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name
+from loadbay.files.huggingface.hub import is_hub_name
+from loadbay.files.huggingface.model_folder import BASE_MODEL, lone_adapter_config
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS, other_entries
 
@@ -68,7 +68,7 @@ class Source:
         return files
 
     def _settings_beside(self, main: Path) -> list[RemoteFile]:
-        """Those that `named_folders` would find if the file were local. They are all put beside its copy."""
+        """The settings files that `named_folders` would find for a local file. They go beside its copy."""
         spec = self.spec
         is_named = self.key in ("path", "tokenizer") or (self.key, main.name) == ("labels", "config.json")
         if not is_named or spec.task not in TASKS_WITH_SETTINGS or not spec.folder_settings:
@@ -101,10 +101,10 @@ class Source:
 
     def _base_model(self, adapter: Path) -> list[RemoteFile]:
         """A PEFT adapter's `OWNER/NAME` may be the repository's. The load finds it inside the adapter."""
-        repository, config = self.spec.document.url, adapter / ADAPTER_CONFIG
-        if not repository or not config.exists() or (adapter / "config.json").exists():
+        repository = self.spec.document.url
+        if not repository or not (config := lone_adapter_config(adapter)):
             return []
-        base = read_json(config, Kind.ARTIFACT_CORRUPT).data.get("base_model_name_or_path")
+        base = config.data.get(BASE_MODEL)
         if not isinstance(base, str) or not is_hub_name(self.spec.folder, base):
             return []
         source = Source(self.spec.model_copy(update={"path": base}), "path", url_under(repository, base))
@@ -125,11 +125,7 @@ class BesideConfig(Source):
     def companions(self, folder: Path) -> list[RemoteFile]:
         """The modules that those in `folder` import."""
         imported = {name for source in folder.rglob("*.py") for name in _imports(source)} - _NEVER_THE_USERS
-        lacking = [
-            name
-            for name in sorted(imported)
-            if not any((folder / one).exists() for one in (name, f"{name}.py"))
-        ]
+        lacking = sorted(imported - {path.name.removesuffix(".py") for path in folder.iterdir()})
         files = [file for name in lacking for file in self._module(name)]
         if lacking:
             _confirm_readable(self.url)
@@ -174,11 +170,11 @@ def _imports(source: Path) -> Iterator[str]:
 
 
 def _lacks_owner(repository: str, name: str) -> bool:
-    """A server that lists no folders may deny them, and still have the files in them."""
+    """Asks for a file too, since a server that lists no folders answers "not found" for a folder."""
     paths = (name.partition("/")[0] + "/", f"{name}/config.json")
     return all(answer_for(url_under(repository, path), look_up) is NotFoundError for path in paths)
 
 
 def _confirm_readable(repository: str) -> None:
-    """A server that has lost the config too, or refuses it, has not said that other files are absent."""
+    """Raises unless the config can be read. Only then does a "not found" mean that a file is absent."""
     files_at(url_under(repository, CONFIG_NAME), CONFIG_NAME)

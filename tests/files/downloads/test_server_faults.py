@@ -15,9 +15,9 @@ from loadbay.config.urls import shown, without_password
 from loadbay.failures import LoadError, summary
 from loadbay.failures.wording import traceback_text
 from loadbay.files.downloads.remote_file import download, files_at
+from loadbay.files.huggingface.model_folder import find_folders
 from loadbay.models.backends.settings.folders import named_folders
 from loadbay.models.downloads import Downloads
-from loadbay.models.llm.checks.folder import find_folders
 from tests.support.archives import entry_of, eventually
 from tests.support.configs import read_config
 from tests.support.repositories import ONES

@@ -39,7 +39,6 @@ ROWS = [(1, 256), (256,), (2, 7, 256), (7, 7, 256), (0, 256)]
     [
         (Convolutions, ["channels_last"], IMAGES),
         pytest.param(Convolutions, ["channels_last", "bfloat16"], IMAGES, marks=NEW_TORCH),
-        pytest.param(linears, ["onednn_linear"], ROWS, marks=NEW_TORCH),
         (linears, ["bfloat16"], ROWS),
         pytest.param(linears, ["float16"], ROWS, marks=NEW_TORCH),
     ],
@@ -53,14 +52,6 @@ def test_a_rewritten_module_answers_as_the_original(make, recipe, shapes, traced
     with torch.inference_mode():
         samples = [Sample(((x,), {}), module(x)) for x in inputs * 2]
         assert difference(tuned, samples) <= TOLERANCES.get(recipe[-1], 1e-5)
-
-
-@NEW_TORCH
-def test_onednn_linear_refuses_a_wrong_width_as_the_original_does():
-    tuned = frozen(torch.jit.script(linears().eval()))
-    apply(tuned, "onednn_linear")
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        tuned(torch.ones(2, 128))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Identifies a model file by its content, and finds the servable ones in a folder."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from loadbay.files.formats.exported import FLAT_GRAPH
+from loadbay.files.formats.safetensors import read_header
 from loadbay.files.formats.zips import ZIP_ERRORS, OverLimit, open_zip
 from loadbay.files.stamps import until_changed
 
@@ -66,15 +66,8 @@ _BY_RECORD = (
     (Format.CHECKPOINT, "data.pkl"),
 )
 
-_MAX_SAFETENSORS_HEADER_BYTES = 16 << 20
-_DAMAGED = {
-    Format.ERROR_PAGE,
-    Format.OVERSIZED,
-    Format.EMPTY,
-    Format.TRUNCATED,
-    Format.LFS_POINTER,
-    Format.OTHER,
-}
+_DAMAGED = {*FAILED_TRANSFERS, Format.OVERSIZED, Format.TRUNCATED, Format.OTHER}
+_TORCH_FORMATS = {Format.TORCHSCRIPT, Format.EXPORTED}
 _TORCH_SUFFIXES = {".pt", ".pt2", ".torchscript"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _RESERVED_NAMES = {"v1"}
@@ -87,7 +80,7 @@ def identify(path: Path) -> Format:
         return Format.FOLDER if path.is_dir() else Format.OTHER
     with path.open("rb") as file:
         found = by_first_bytes(file)
-        if found is Format.SAFETENSORS and _is_truncated(file):
+        if found is Format.SAFETENSORS and read_header(path) is None:
             return Format.TRUNCATED_SAFETENSORS
         if found is not Format.ZIP:
             return found
@@ -100,7 +93,8 @@ def identify(path: Path) -> Format:
     # A .pt2 holds its sample inputs as an inner zip. If the file is truncated, `zipfile` finds that one.
     if min((entry.header_offset for entry in archive.infolist()), default=0):
         return Format.TRUNCATED
-    if FLAT_GRAPH in (names := archive.namelist()):
+    names = archive.namelist()
+    if FLAT_GRAPH in names:
         return Format.EXPORTED
     records = {name.partition("/")[2] for name in names}
     if "data.pkl" in records and any(name.startswith("code/") for name in records):
@@ -119,9 +113,7 @@ def discover(folder: Path) -> dict[str, str]:
     ONNX files count only where there is no other, since one beside a torch file is often the same model.
     """
     files = list(files_under(folder))
-    found = [
-        path for path in files if _is_model(path, {Format.TORCHSCRIPT, Format.EXPORTED}, _TORCH_SUFFIXES)
-    ]
+    found = [path for path in files if _is_model(path, _TORCH_FORMATS, _TORCH_SUFFIXES)]
     found = found or [path for path in files if _is_model(path, {Format.ONNX}, {".onnx"})]
     paths = [path.relative_to(folder) for path in found]
     stems = Counter(path.stem for path in paths)
@@ -134,21 +126,6 @@ def discover(folder: Path) -> dict[str, str]:
         name = next(name for name in names if name not in models and name not in _RESERVED_NAMES)
         models[name] = path.as_posix()
     return dict(sorted(models.items()))
-
-
-def _is_truncated(file: BinaryIO) -> bool:
-    """Whether a safetensors file ends before its last tensor does."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    length = int.from_bytes(file.read(8), "little")
-    if length > _MAX_SAFETENSORS_HEADER_BYTES:
-        return size < 8 + length
-    try:
-        header = json.loads(file.read(length))
-        ends = (int(entry["data_offsets"][1]) for name, entry in header.items() if name != "__metadata__")
-        return size < 8 + length + max(ends, default=0)
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return True
 
 
 def files_under(folder: Path) -> Iterator[Path]:

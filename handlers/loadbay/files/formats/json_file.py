@@ -1,6 +1,7 @@
 """A JSON file that people edit, with the line of each key."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +40,8 @@ def read_json(path: Path, kind: Kind = Kind.CONFIG_INVALID) -> JsonFile:
             raise ValueError(f"it is not a file of up to {human_bytes(MAX_BYTES)}")
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
-        if not isinstance(data := json.loads(text, object_pairs_hook=_unique), dict):
+        data = json.loads(text, object_pairs_hook=unique_keys)
+        if not isinstance(data, dict):
             raise ValueError("it should be one object, in braces")
     except (ValueError, RecursionError) as error:
         message = f"Cannot read {path.name} as JSON: {_reason(error)}."
@@ -47,6 +49,15 @@ def read_json(path: Path, kind: Kind = Kind.CONFIG_INVALID) -> JsonFile:
         where = f"{path.name}:{getattr(error, 'lineno', 1)}"
         raise LoadError(Failure(kind, message, hint=hint, where=where)) from None
     return JsonFile(path, text, data)
+
+
+def json_or_empty(path: Path, kind: type) -> Any:
+    """The file's list or dict. It is empty for an absent or damaged file, which a later check reports."""
+    with suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
+            data = json.loads(path.read_bytes())
+            return data if isinstance(data, kind) else kind()
+    return kind()
 
 
 def _reason(error: Exception) -> str:
@@ -58,10 +69,10 @@ def _reason(error: Exception) -> str:
     return f"{error.msg}, at `{found}`" if found else f"{error.msg}, where it ends"
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
-            raise ValueError(f"the key `{key[:80]}` has two values")
+            raise ValueError(f"the key `{str(key)[:80]}` has two values")
         found[key] = value
     return found

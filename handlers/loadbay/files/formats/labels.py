@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from loadbay.failures import Failure, Kind, LoadError
+from loadbay.files.formats.json_file import unique_keys
 from loadbay.files.formats.sidecar import read_sidecar
 
 _FORMS = "Use a JSON list, an index_to_name.json, a config.json with `id2label`, or one label a line."
@@ -70,18 +71,18 @@ def _decoded(content: bytes) -> str:
 
 def _parse(text: str, suffix: str) -> list[str]:
     if _PYTHON_LITERAL.fullmatch(text):  # as `print` writes a list or a dict
-        return _of_data(_python_literal(text))
+        return _from_data(_python_literal(text))
     if suffix == ".json" or _JSON_START.match(text):
         try:
-            return _of_data(json.loads(text, object_pairs_hook=_unique))
+            return _from_data(json.loads(text, object_pairs_hook=unique_keys))
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(" \t,;")]
     if suffix in (".yaml", ".yml") or all(line.startswith("- ") for line in lines[1:] or lines):
         raise ValueError("it is YAML. Put the list in the entry's `labels`")
     if suffix in (".csv", ".tsv") or all("\t" in line.strip() for line in lines):
-        return _of_table(lines)
-    return _of_lines([line.strip() for line in lines])
+        return _from_table(lines)
+    return _from_lines([line.strip() for line in lines])
 
 
 def _python_literal(text: str) -> Any:
@@ -89,19 +90,11 @@ def _python_literal(text: str) -> Any:
     for node in ast.walk(tree):
         if isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
-            _unique([(ast.literal_eval(key), ast.literal_eval(value)) for key, value in pairs if key])
+            unique_keys([(ast.literal_eval(key), ast.literal_eval(value)) for key, value in pairs if key])
     return ast.literal_eval(tree)
 
 
-def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    found: dict[Any, Any] = {}
-    for key, value in pairs:
-        if found.setdefault(key, value) != value:
-            raise ValueError(f"the key `{str(key)[:80]}` has two values")
-    return found
-
-
-def _of_data(data: Any) -> list[str]:
+def _from_data(data: Any) -> list[str]:
     wrapper = None
     if isinstance(data, dict):
         wrapper = next((key for key in _WRAPPERS if isinstance(data.get(key), dict | list)), None)
@@ -113,32 +106,30 @@ def _of_data(data: Any) -> list[str]:
         has_numbers = all(isinstance(key, str) and isinstance(value, int) for key, value in data.items())
         if wrapper in _BY_INDEX or (all(map(_is_index, data)) and not has_numbers):
             return labels_by_index(data.items())
-        return _of_pairs(list(data.items()))
+        return _from_pairs(list(data.items()))
     if not isinstance(data, list | tuple):
         raise ValueError("it is neither a list nor an object")
     are_pairs = all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in data)
     if are_pairs and any(_is_index(one) for entry in data for one in entry):
-        return _of_pairs(data)
+        return _from_pairs(data)
     return [_label(entry) for entry in data]
 
 
-def _of_table(lines: list[str]) -> list[str]:
+def _from_table(lines: list[str]) -> list[str]:
     separator = max("\t;,", key=lambda one: sum(one in line for line in lines))
-    table = [
-        [cell.strip() for cell in row]
-        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    ]
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    table = [[cell.strip() for cell in row] for row in reader]
     rows = [row[: max(at for at, cell in enumerate(row) if cell or not at) + 1] for row in table]
     if len(rows) == 1:
         return rows[0]
     if all(len(row) == 1 for row in rows):
-        return _of_lines([row[0] for row in rows])
+        return _from_lines([row[0] for row in rows])
     if odd := next((row for row in rows if len(row) != 2), None):
         raise ValueError(f"the row `{separator.join(odd)[:80]}` is not one index and one label")
-    return _of_pairs(rows if any(map(_is_index, rows[0])) else rows[1:])
+    return _from_pairs(rows if any(map(_is_index, rows[0])) else rows[1:])
 
 
-def _of_lines(lines: list[str]) -> list[str]:
+def _from_lines(lines: list[str]) -> list[str]:
     """Each line is a label, unless they are numbered. In `1 star` and `2 stars`, the number is no index."""
     has_heading = len(lines) > 2 and _HEADING.fullmatch(lines[0]) and not re.search(r"\d", lines[0])
     body = lines[1:] if has_heading else lines
@@ -147,24 +138,19 @@ def _of_lines(lines: list[str]) -> list[str]:
         rows = [match.groups() for match in matches if match]
         if len({row[name_at].removesuffix("s") for row in rows}) < 2:
             continue
-        numbers = [row[1 - name_at] for row in rows]
+        numbers = [int(row[1 - name_at]) for row in rows]
         if len(rows) == len(body) and _first_index(numbers) is not None:
-            return _of_pairs([(row[1 - name_at], row[name_at].strip("\"'")) for row in rows])
+            return _from_pairs([(row[1 - name_at], row[name_at].strip("\"'")) for row in rows])
         # Names such as `Boeing 737` hold numbers too, but not those from 0 or 1 to about their count.
-        if (
-            2 * len(rows) > len(body)
-            and min(map(int, numbers)) < 2
-            and max(map(int, numbers)) < 2 * len(body)
-        ):
+        if 2 * len(rows) > len(body) and min(numbers) < 2 and max(numbers) < 2 * len(body):
             if None in matches:
-                raise ValueError(
-                    f"the line `{body[matches.index(None)][:80]}` has no index, as the others do"
-                )
+                odd = body[matches.index(None)]
+                raise ValueError(f"the line `{odd[:80]}` has no index, as the others do")
             return labels_by_index((row[1 - name_at], row[name_at]) for row in rows)
     return lines
 
 
-def _of_pairs(rows: Sequence[Row]) -> list[str]:
+def _from_pairs(rows: Sequence[Row]) -> list[str]:
     """Either column may hold the indexes, since a class can be called `10`."""
     readings = [[(row[0], row[1]) for row in rows], [(row[1], row[0]) for row in rows]]
     for first in (0, 1):

@@ -13,6 +13,7 @@ from zipfile import BadZipFile, ZipFile, ZipInfo
 from loadbay.failures import human_bytes
 from loadbay.files.formats.onnx import weight_ranges
 from loadbay.files.formats.protobuf import DamagedMessage
+from loadbay.files.formats.safetensors import header_end
 from loadbay.files.formats.zips import OverLimit
 
 MAX_HEADER_BYTES = 16 << 20
@@ -90,6 +91,6 @@ def _holes(member: FileSlice) -> Iterator[tuple[int, int]]:
         with suppress(DamagedMessage, OverLimit):
             yield from weight_ranges(member)
             return
-    safetensors_header = 8 + int.from_bytes(head[:8], "little") if head[8:9] == b"{" else 0
-    if (start := max(_EDGE, safetensors_header)) < member.size - _EDGE:
+    start = max(_EDGE, header_end(head)) if head[8:9] == b"{" else _EDGE
+    if start < member.size - _EDGE:
         yield start, member.size - _EDGE

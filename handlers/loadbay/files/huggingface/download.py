@@ -1,12 +1,11 @@
 """Downloads a model from the Hugging Face hub, and tells whether the hub's cache has all of it.
 
 Files in the cache prove nothing: a download may have failed, or another program may have had no use for a
-file that changes the answers. So a snapshot is held against the hub's listing, which the cache also keeps.
+file that changes the answers. So a snapshot is compared with the hub's listing, which the cache also keeps.
 """
 
 import errno
 import glob
-import json
 import logging
 import re
 import threading
@@ -21,7 +20,8 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, listed
 from loadbay.failures.network import http_status, network_cause
 from loadbay.failures.wording import without_secrets
-from loadbay.files.formats.json_file import MAX_BYTES
+from loadbay.files.formats.json_file import json_or_empty
+from loadbay.files.huggingface.checkpoint import ADAPTER_WEIGHTS, WEIGHT_FORMATS
 from loadbay.files.huggingface.hub import ADAPTER_CONFIG, is_hub_name, located, partial_snapshot
 
 Choose = Callable[[Path, list[str]], set[str]]
@@ -34,26 +34,20 @@ _SETTINGS = re.compile(r".+\.(json|txt|model|jinja|spm|codes|tiktoken)")
 _TRAINING_RECORD = re.compile(r"(trainer_state|data_config|\w+_results)\.(json|txt)")
 _SETTINGS_FOLDER = re.compile(r"additional_chat_templates|\w+_tokenizer")
 # In the order in which transformers looks for them.
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS = [file for name in WEIGHT_FORMATS for file in (name, f"{name}.index.json")]
 # They log the signed URLs to which the hub redirects.
 _CLIENT_LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http", "httpx", "httpx2")
 _PATIENCE_SECONDS = 10
 
 _hub_is_slow = threading.Event()
 _listings: dict[Path, list[str]] = {}
-"""By snapshot, those that the hub has given to this process. A read-only cache cannot keep them."""
+"""The listings that the hub has given to this process, by snapshot. A read-only cache cannot keep them."""
 
 
 def cached_folder(spec: ModelSpec) -> Path:
     """For an entry with a hub name. Raises a `LoadError` with a warning if it is yet to be downloaded."""
     name = spec.path or ""
-    if folder := _whole_snapshot(name, partial(_model_files, spec)):
+    if folder := _complete_snapshot(name, partial(_model_files, spec)):
         return folder
     message = f"{name} is not in the archive or whole in the hub's cache, so the load will download it."
     command = f"hf download {name.replace('@', ' --revision ')}"
@@ -66,7 +60,7 @@ def cached_folder(spec: ModelSpec) -> Path:
 def download_model(spec: ModelSpec) -> bool:
     """For an entry with a hub name. False if the cache had all of it. Raises `LoadError`."""
     name, choose = spec.path or "", partial(_model_files, spec)
-    if _whole_snapshot(name, choose):
+    if _complete_snapshot(name, choose):
         return False
     try:
         _download(name, choose)
@@ -84,14 +78,14 @@ def described_at(folder: Path, path: str) -> Path:
     if not is_hub_name(folder, path):
         return folder / path
     with suppress(ImportError, OSError, ValueError):
-        if not _hub_is_slow.is_set() and not _whole_snapshot(path, _descriptions):
+        if not _hub_is_slow.is_set() and not _complete_snapshot(path, _descriptions):
             # Every model of the config waits for this, so a silent hub is waited for only once.
             fetch = threading.Thread(target=_fetch_descriptions, args=[path], daemon=True)
             fetch.start()
             fetch.join(_PATIENCE_SECONDS)
             if fetch.is_alive():
                 _hub_is_slow.set()
-        return _whole_snapshot(path, _descriptions) or folder / path
+        return _complete_snapshot(path, _descriptions) or folder / path
     return folder / path
 
 
@@ -104,13 +98,13 @@ def _fetch_descriptions(name: str) -> None:
             _download(name, _descriptions)
 
 
-def _whole_snapshot(name: str, choose: Choose) -> Path | None:
+def _complete_snapshot(name: str, choose: Choose) -> Path | None:
     if not (folder := partial_snapshot(name)):
         return None
     from huggingface_hub import is_offline_mode
 
     if listing := _listing(name, folder):
-        return None if _lacking(folder, listing, choose) else folder
+        return None if _missing_files(folder, listing, choose) else folder
     # Older clients kept no listing. With HF_HUB_OFFLINE, the user has chosen the cache as it is.
     return folder if is_offline_mode() else None
 
@@ -125,7 +119,7 @@ def _listing(name: str, folder: Path) -> list[str]:
         return _listings.get(folder, [])
 
 
-def _lacking(folder: Path, listing: list[str], choose: Choose) -> list[str]:
+def _missing_files(folder: Path, listing: list[str], choose: Choose) -> list[str]:
     return sorted(file for file in choose(folder, listing) if not (folder / file).exists())
 
 
@@ -140,13 +134,13 @@ def _download(name: str, choose: Choose) -> None:
     listing = _listings[folder] = _listing(name, folder) or HfApi().list_repo_files(**commit)
     if "config.json" not in listing:
         return
-    wanted = ["config.json", *_lacking(folder, listing, choose)]
+    wanted = ["config.json", *_missing_files(folder, listing, choose)]
     while wanted:
         snapshot_download(**commit, allow_patterns=list(map(glob.escape, wanted)))
         # Where the hub fails, the client may return the snapshot as it is.
         if not all((folder / file).exists() for file in wanted):
             raise ConnectionError
-        wanted = _lacking(folder, listing, choose)
+        wanted = _missing_files(folder, listing, choose)
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
@@ -159,7 +153,7 @@ def _download_failed(spec: ModelSpec, error: Exception) -> Failure:
     message = f"{name} is not a folder in the archive, and could not be downloaded."
     hint = "Correct `path`, set HF_TOKEN for a gated model, or download it and give its folder."
     if folder := partial_snapshot(name):
-        if lacking := _lacking(folder, _listing(name, folder), partial(_model_files, spec)):
+        if lacking := _missing_files(folder, _listing(name, folder), partial(_model_files, spec)):
             message += f" The hub's cache lacks {listed(lacking, 5)}."
         else:
             message += " The hub's cache has files of it, but no listing to tell whether they are all."
@@ -191,23 +185,23 @@ def _model_files(spec: ModelSpec, folder: Path, listing: list[str]) -> set[str]:
         if spec.trust_remote_code and file.endswith(".py"):
             files.add(file)
     if ADAPTER_CONFIG in listing:
-        files.update([file for file in _ADAPTER_WEIGHTS if file in listing][:1])
+        files.update([file for file in ADAPTER_WEIGHTS if file in listing][:1])
     return files.intersection(listing)  # The model's check names a shard that the hub does not have.
 
 
 def module_paths(folder: Path) -> Iterator[str]:
     """The folders of a sentence-transformers model, such as 1_Pooling."""
-    for module in _read(folder / "modules.json", list):
+    for module in json_or_empty(folder / "modules.json", list):
         if isinstance(module, dict) and module.get("path"):
             yield normpath(str(module["path"]))
 
 
 def _weights(folder: Path, place: str, listing: list[str]) -> list[str]:
-    named = _read(folder / place / "config.json", dict).get("transformers_weights")
+    named = json_or_empty(folder / place / "config.json", dict).get("transformers_weights")
     for name in [named] if isinstance(named, str) else _WEIGHTS:
         if (file := join(place, name)) not in listing:
             continue
-        shards = _read(folder / file, dict).get("weight_map") if name.endswith(".json") else None
+        shards = json_or_empty(folder / file, dict).get("weight_map") if name.endswith(".json") else None
         names = set(map(str, shards.values())) if isinstance(shards, dict) else set()
         return [file, *(normpath(join(place, shard)) for shard in names)]
     for suffix in ("safetensors", "bin"):  # Shards may have lost their index.
@@ -215,11 +209,3 @@ def _weights(folder: Path, place: str, listing: list[str]) -> list[str]:
         if unindexed := list(filter(shard_name.fullmatch, listing)):
             return unindexed
     return []
-
-
-def _read(path: Path, kind: type) -> Any:
-    """Empty for a file that is yet to come, or that the model's check will call damaged."""
-    with suppress(OSError, ValueError, RecursionError):
-        if path.stat().st_size <= MAX_BYTES and isinstance(data := json.loads(path.read_bytes()), kind):
-            return data
-    return kind()

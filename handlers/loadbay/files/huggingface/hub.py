@@ -1,12 +1,11 @@
 """Hugging Face models: their names on the hub, their place in its cache, and language models' folders."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from loadbay.config import ModelSpec
-from loadbay.config.limits import MOST_BYTES
+from loadbay.files.formats.json_file import json_or_empty
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -59,16 +58,10 @@ def partial_snapshot(name: str) -> Path | None:
 
 def is_causal_lm(folder: Path) -> bool:
     """Whether this is a Hugging Face folder of a model that generates text, or of an adapter for one."""
-    path = folder / "config.json"
     try:
-        if is_adapter := not path.exists():
-            path = folder / ADAPTER_CONFIG
-        if not path.is_file() or path.stat().st_size > MOST_BYTES:
-            return False
-        settings = json.loads(path.read_bytes())
-        if is_adapter:
-            return bool(settings["task_type"] == "CAUSAL_LM")
-        names = settings["architectures"]
+        if not (folder / "config.json").exists():
+            return bool(json_or_empty(folder / ADAPTER_CONFIG, dict).get("task_type") == "CAUSAL_LM")
+        names = json_or_empty(folder / "config.json", dict).get("architectures", ())
         return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (OSError, ValueError, TypeError, AttributeError):
         return False

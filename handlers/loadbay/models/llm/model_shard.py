@@ -13,8 +13,7 @@ from loadbay.host.telemetry.trace import profiled
 from loadbay.models.llm.checks.proof import prove_loaded
 from loadbay.models.llm.empty_model import empty_model
 from loadbay.models.llm.load_plan import LoadPlan
-from loadbay.models.llm.packed_runner import PackedRunner
-from loadbay.models.llm.runners import make_runner
+from loadbay.models.llm.packed_runner import PackedRunner, make_runner
 from loadbay.models.llm.serial_runner import SerialRunner
 from loadbay.models.llm.split_rows import split_head
 from loadbay.models.llm.splitting import SplitByHeads, layer_splitter, layers_of

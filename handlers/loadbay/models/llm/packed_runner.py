@@ -9,8 +9,10 @@ import torch
 from loadbay.models.llm.imports import import_transformers
 from loadbay.models.llm.kv_cache import KeyValueCache
 from loadbay.models.llm.linear import speed_up_linears
+from loadbay.models.llm.load_plan import RunnerName
 from loadbay.models.llm.packed_attention import Pack
 from loadbay.models.llm.rope import depends_on_length
+from loadbay.models.llm.serial_runner import SerialRunner
 
 ATTENTION = "loadbay"
 
@@ -74,6 +76,10 @@ class PackedRunner:
 
     def _forward(self, pack: Pack, *inputs: torch.Tensor) -> torch.Tensor:
         return run_model(self.model, pack, *inputs)
+
+
+def make_runner(name: RunnerName, model: Any, device: torch.device) -> PackedRunner | SerialRunner:
+    return PackedRunner(model, device) if name == "packed" else SerialRunner(model, device, name)
 
 
 def run_model(

@@ -25,6 +25,7 @@ from loadbay.models.backends.mapped import can_map, load_mapped
 from loadbay.models.tasks.trees import describe
 from loadbay.models.tuning.samples import Sample
 from loadbay.models.tuning.search import TuningResult
+from loadbay.models.tuning.steps import STEPS
 
 log = logging.getLogger("loadbay")
 
@@ -37,7 +38,7 @@ class CacheEntry:
 
     def __init__(self, spec: ModelSpec, source: Path, samples: Sequence[Sample]) -> None:
         content = (spec.task, _digests(source)) if source.is_dir() else file_id(source).sha256
-        options = (content, spec.optimize, spec.dtype, [describe(sample.call) for sample in samples])
+        options = (content, spec.optimize, spec.dtype, [*STEPS], [describe(one.call) for one in samples])
         machine = (installed("loadbay"), str(torch.__version__), torch.get_num_threads(), _processor())
         stem = cache_dir("tuned") / hashlib.sha256(ascii((options, machine)).encode()).hexdigest()[:32]
         self._result_file, self._module_file = stem.with_suffix(".json"), stem.with_suffix(".pt")

@@ -98,7 +98,7 @@ def cpu_supports(dtype: str) -> bool:
 
 def _recipes(original: Any, optimize: bool, narrow: str | None) -> Iterator[Recipe]:
     """The recipes in which every step changes something in this module."""
-    wanted: list[Recipe] = [(), ("onednn_linear",), ("channels_last",)] if optimize else []
+    wanted: list[Recipe] = [(), ("channels_last",)] if optimize else []
     wanted += [(narrow,), ("channels_last", narrow)] if narrow else []
     for recipe in wanted:
         module = frozen(original)

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 
 from loadbay.host.private import using_private
-from loadbay.models.tuning.kernels import ONEDNN_LINEAR, compiled
 
 _CONVOLUTIONS = ("aten::conv2d", "aten::_convolution")
 _TRANSPOSED = 6
 _ALLOCATING = {*_CONVOLUTIONS, "aten::linear", "aten::add"}
-# Below this many weights, call overhead dominates a layer's time, and a rewrite adds calls.
-_SMALL_LAYER = 1 << 16
 
 
 def method_names(module: Any) -> list[str]:
@@ -30,7 +27,8 @@ def frozen(module: Any) -> Any:
     for node in graph.findAllNodes("aten::relu"):
         if _is_unshared(node.input(), node):
             with graph.insert_point_guard(node):
-                _replace(node, graph.insert("aten::relu_", [node.input()]))
+                node.output().replaceAllUsesWith(graph.insert("aten::relu_", [node.input()]))
+                node.destroy()
     return copy
 
 
@@ -41,17 +39,6 @@ def _channels_last(graph: Any) -> Iterator[Any]:
         with graph.insert_point_guard(node):
             node.replaceInput(1, graph.insertConstant(reordered))
         yield node
-
-
-def _onednn_linear(graph: Any) -> Iterator[Any]:
-    for node, weight in _layers(graph, "aten::linear"):
-        if weight.dim() == 2 and weight.numel() >= _SMALL_LAYER and weight.is_contiguous():
-            x, matrix, bias = node.inputs()
-            with graph.insert_point_guard(node):
-                if bias.type().kind() == "NoneType":
-                    bias = graph.insertConstant(weight.new_zeros(len(weight)))
-                _replace(node, *graph.insertGraph(compiled(ONEDNN_LINEAR), [x, matrix, bias]))
-            yield node
 
 
 def _narrow(dtype: torch.dtype, graph: Any) -> Iterator[Any]:
@@ -69,9 +56,8 @@ def _narrow(dtype: torch.dtype, graph: Any) -> Iterator[Any]:
     torch._C._jit_pass_constant_propagation(graph)
 
 
-_STEPS: dict[str, Callable[[Any], Iterator[Any]]] = {
+STEPS: dict[str, Callable[[Any], Iterator[Any]]] = {
     "channels_last": _channels_last,
-    "onednn_linear": _onednn_linear,
     "bfloat16": partial(_narrow, torch.bfloat16),
     "float16": partial(_narrow, torch.float16),
 }
@@ -79,7 +65,7 @@ _STEPS: dict[str, Callable[[Any], Iterator[Any]]] = {
 
 def apply(module: Any, step: str) -> bool:
     """Rewrite a frozen module that has not been called yet. False if the step found nothing to change."""
-    changed = list(_STEPS[step](module.graph))
+    changed = list(STEPS[step](module.graph))
     torch._C._jit_pass_dce(module.graph)
     return bool(changed)
 
@@ -107,8 +93,3 @@ def _is_unshared(value: Any, reader: Any) -> bool:
     if source.kind() == "aten::add_":
         return _is_unshared(source.inputsAt(0), source)
     return source.kind() in _ALLOCATING
-
-
-def _replace(node: Any, value: Any) -> None:
-    node.output().replaceAllUsesWith(value)
-    node.destroy()

@@ -17,8 +17,8 @@ from loadbay.cli import app
 from loadbay.engine.lifecycle import ledger
 from loadbay.host.memory import Room
 from loadbay.models.backends.deepspeed import DeepSpeed, machine
+from loadbay.models.backends.deepspeed.ds_config import read_ds_config
 from loadbay.models.backends.deepspeed.model_check import read_load_plan
-from loadbay.models.backends.deepspeed.settings import read_settings
 from tests.support.configs import inspect
 
 EXAMPLE = """\
@@ -57,7 +57,7 @@ def test_torchserves_example_is_one_model_and_runs_without_kernel_injection(llm)
     spec = findings.config.specs["opt-30b"]
     load_plan = read_load_plan(spec)
     assert (spec.echo, spec.max_new_tokens, load_plan.max_length) == (True, 10, 60)
-    assert (load_plan.ranks, read_settings(spec).engine_options) == (2, {})
+    assert (load_plan.ranks, read_ds_config(spec).engine_options) == (2, {})
     assert ("warning", "ds-config.json:3") in [(f.severity, f.where) for f in findings.failures]
     assert not list(llm.folder.rglob("checkpoints.json"))
 
@@ -346,7 +346,7 @@ def test_any_ds_config_gives_settings_that_deepspeed_takes_or_a_failure(llm):
     @given(st.dictionaries(keys, leaves | st.dictionaries(keys, leaves, max_size=2), max_size=3))
     def read(data):
         llm.write("ds.json", data)
-        found = read_settings(spec)
+        found = read_ds_config(spec)
         DeepSpeedInferenceConfig(**found.engine_options)
         assert all(failure.where.startswith("ds.json:") for failure in found.failures)
 

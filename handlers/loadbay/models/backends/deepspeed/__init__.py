@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from loadbay.failures import Failure, LoadError, diagnose, errors
 from loadbay.files.huggingface.hub import hub_name, is_causal_lm
+from loadbay.files.huggingface.model_folder import find_folders, local_base_files
 from loadbay.files.stamps import stamp
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.devices import on_gpu, refuse_neuron_core
@@ -42,8 +43,6 @@ class DeepSpeed(Backend):
         return hub_name(spec) is not None
 
     def companions(self, spec: ModelSpec) -> list[Path]:
-        from loadbay.models.llm.checks.folder import local_base_files
-
         try:
             return local_base_files(spec)
         except (LoadError, OSError, ValueError):  # The model's check reports it.
@@ -81,10 +80,9 @@ class DeepSpeed(Backend):
 
     def estimate(self, spec: ModelSpec) -> Estimate:
         """For the fullest rank. It needs config.json alone, so a plan can be made on another machine."""
+        from loadbay.models.backends.deepspeed.ds_config import read_ds_config
         from loadbay.models.backends.deepspeed.model_check import measure
-        from loadbay.models.backends.deepspeed.settings import read_settings
         from loadbay.models.llm.checks.architecture import read_architecture
-        from loadbay.models.llm.checks.folder import find_folders
 
         try:
             architecture = read_architecture(find_folders(spec).model / "config.json")
@@ -94,7 +92,7 @@ class DeepSpeed(Backend):
             if errors(error.failures):
                 raise
             return Estimate(0)  # it is yet to be downloaded
-        sizes = measure(spec, architecture, read_settings(spec))
+        sizes = measure(spec, architecture, read_ds_config(spec))
         return Estimate(
             sizes.weight_bytes + sizes.cache_bytes,
             ranks=sizes.ranks,

@@ -8,7 +8,8 @@ from pathlib import Path
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
 from loadbay.files.formats.json_file import JsonFile, read_json
-from loadbay.models.llm.checks.checkpoints import Checkpoint, Shard, are_file_names, derive_checkpoint
+from loadbay.files.huggingface.checkpoint import Checkpoint, are_file_names, derive_checkpoint
+from loadbay.files.huggingface.shard_headers import Shard
 
 _REQUIRED = {"type": '"ds_model"', "checkpoints": '["model.safetensors"]', "version": "1.0"}
 _KEYS = (*_REQUIRED, "base_dir", "parallelization", "mp_size", "tp_size")

@@ -8,8 +8,8 @@ import torch
 from loadbay.config import ModelSpec
 from loadbay.models.backends.deepspeed.autotp import autotp
 from loadbay.models.backends.deepspeed.communication import connect_ranks
+from loadbay.models.backends.deepspeed.ds_config import read_ds_config
 from loadbay.models.backends.deepspeed.model_check import read_load_plan
-from loadbay.models.backends.deepspeed.settings import read_settings
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.rank_engine import RankEngine
 from loadbay.models.ranks.rank_channels import RankChannels
@@ -24,7 +24,7 @@ def load(spec: ModelSpec, device: torch.device) -> Engine:
         on_failure.callback(channels.close)
         if channels.ranks > 1:
             connect_ranks(channels, spec)
-        engine = RankEngine(plan, channels, partial(autotp, read_settings(spec).engine_options))
+        engine = RankEngine(plan, channels, partial(autotp, read_ds_config(spec).engine_options))
         if spec.optimize:
             engine.optimize()
         on_failure.pop_all()

@@ -11,7 +11,7 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, human_bytes, listed
 from loadbay.host.gpus import usable_gpus, visible_count
 from loadbay.host.private import using_private
-from loadbay.models.backends.deepspeed.settings import Settings
+from loadbay.models.backends.deepspeed.ds_config import DsConfig
 from loadbay.models.backends.devices import absent_gpu
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -20,7 +20,7 @@ RANK_SHARED_BYTES = 67 << 20  # `allreduce_workspace` in DeepSpeed's csrc/cpu/co
 _NO_OTHER_OP = "Inference needs no other op: leave DS_BUILD_OPS unset, and ignore async_io and sparse_attn."
 
 
-def check_cpu(spec: ModelSpec, settings: Settings, ranks: int) -> Iterator[Failure]:
+def check_cpu(spec: ModelSpec, settings: DsConfig, ranks: int) -> Iterator[Failure]:
     """`ranks` is how many the model is split over."""
     if settings.dtype == "float16":
         yield from _check_float16(spec.where("dtype") if spec.dtype else settings.where("dtype"))
@@ -34,7 +34,7 @@ def check_cpu(spec: ModelSpec, settings: Settings, ranks: int) -> Iterator[Failu
     yield from _shared_memory(ranks, slower, where)
 
 
-def check_gpus(spec: ModelSpec, settings: Settings, ranks: int) -> Iterator[Failure]:
+def check_gpus(spec: ModelSpec, settings: DsConfig, ranks: int) -> Iterator[Failure]:
     """TorchServe needs a GPU for each of a worker's ranks, even if the model is split over fewer `ranks`."""
     document, needed, ids = spec.document, spec.deployment.ranks, spec.deployment.gpu_ids
     if (visible := visible_count()) is None:  # Only torch can say, at the load.

@@ -7,19 +7,18 @@ from pathlib import Path
 
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, LoadError, errors
+from loadbay.files.huggingface.checkpoint import Checkpoint
+from loadbay.files.huggingface.model_folder import Folders, find_folders
 from loadbay.models.backends.deepspeed.checkpoints_json import find_checkpoint
+from loadbay.models.backends.deepspeed.ds_config import DsConfig, read_ds_config
 from loadbay.models.backends.deepspeed.machine import check_cpu, check_gpus
-from loadbay.models.backends.deepspeed.parallelism import check_split
-from loadbay.models.backends.deepspeed.proving import proof_for
-from loadbay.models.backends.deepspeed.settings import Settings, read_settings
+from loadbay.models.backends.deepspeed.parallelism import check_split, proof_for
 from loadbay.models.backends.devices import on_gpu
 from loadbay.models.llm.checks.adapter import read_adapter
 from loadbay.models.llm.checks.architecture import Architecture, check_custom_code, read_architecture
-from loadbay.models.llm.checks.checkpoints import Checkpoint
-from loadbay.models.llm.checks.coverage import find_sources
-from loadbay.models.llm.checks.folder import Folders, find_folders
 from loadbay.models.llm.checks.sizes import Sizes, check_lengths, sizes_per_rank
 from loadbay.models.llm.checks.vocabulary import check_tokenizer, tokenizer_folder
+from loadbay.models.llm.checks.weight_sources import find_sources
 from loadbay.models.llm.load_plan import LoadPlan
 
 
@@ -31,7 +30,7 @@ class CheckedModel:
 
 
 def check_model(spec: ModelSpec, *, download: bool = False) -> CheckedModel:
-    settings = read_settings(spec)
+    settings = read_ds_config(spec)
     of_files: list[Failure] = []
     plan = None
     try:
@@ -54,7 +53,7 @@ def read_load_plan(spec: ModelSpec, *, download: bool = False) -> LoadPlan:
     return checked.plan
 
 
-def measure(spec: ModelSpec, architecture: Architecture, settings: Settings) -> Sizes:
+def measure(spec: ModelSpec, architecture: Architecture, settings: DsConfig) -> Sizes:
     """Without a `dtype`, a GPU keeps the half precision that the model was saved in, and a CPU does not."""
     saved = str(getattr(architecture.config, "dtype", None)).removeprefix("torch.")
     dtype = settings.dtype or (saved if on_gpu(spec) and saved in ("float16", "bfloat16") else "float32")
@@ -62,7 +61,7 @@ def measure(spec: ModelSpec, architecture: Architecture, settings: Settings) -> 
     return sizes_per_rank(spec, architecture, dtype, split)
 
 
-def _make_plan(spec: ModelSpec, folders: Folders, settings: Settings, failures: list[Failure]) -> LoadPlan:
+def _make_plan(spec: ModelSpec, folders: Folders, settings: DsConfig, failures: list[Failure]) -> LoadPlan:
     """Adds to `failures` what is wrong, and raises only when nothing more can be checked."""
     folder = folders.model
     try:

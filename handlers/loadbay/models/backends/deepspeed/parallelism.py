@@ -1,11 +1,35 @@
-"""Whether the model can be split over the ranks that TorchServe starts."""
+"""Proves, once for each config, how a model may be run and split over the worker's ranks."""
 
+import json
 from collections.abc import Iterator
+from functools import partial
 
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind
+from loadbay.models.backends.deepspeed.ds_config import DsConfig
+from loadbay.models.backends.deepspeed.importing import import_deepspeed
+from loadbay.models.backends.devices import on_gpu
 from loadbay.models.llm.checks.architecture import Architecture
 from loadbay.models.llm.load_plan import Proof
+
+_MOST_PROOFS = 256
+_proofs: dict[tuple[str, int, str], Proof] = {}
+
+
+def proof_for(spec: ModelSpec, architecture: Architecture, settings: DsConfig) -> Proof:
+    from loadbay.models.backends.deepspeed.autotp import autotp  # These import torch.
+    from loadbay.models.llm.checks.proof import prove
+
+    ranks, options = spec.deployment.ranks, settings.engine_options
+    key = (architecture.config.to_json_string(use_diff=False), ranks, json.dumps(options, default=str))
+    if (proof := _proofs.get(key)) is None:
+        if ranks > 1:
+            import_deepspeed(for_gpu=on_gpu(spec))
+        proof = prove(architecture, ranks, partial(autotp, options))
+        if len(_proofs) >= _MOST_PROOFS:
+            _proofs.clear()
+        _proofs[key] = proof
+    return proof
 
 
 def check_split(spec: ModelSpec, architecture: Architecture, proof: Proof) -> Iterator[Failure]:

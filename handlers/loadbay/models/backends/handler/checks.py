@@ -3,15 +3,14 @@
 An error means that stock TorchServe could not serve it either, or that it needs a worker of its own.
 """
 
-import codecs
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 
 from loadbay.config import ModelSpec
@@ -28,6 +27,7 @@ from loadbay.files.formats.python_source import (
     locate,
     read_source,
 )
+from loadbay.files.formats.requirements import applies, numbered_lines
 from loadbay.host.versions import installed
 from loadbay.models.backends.handler.folder import fill_folder, read_settings
 from loadbay.models.backends.handler.server import installs_requirements
@@ -50,8 +50,9 @@ _BUILT_IN_NEEDS = {
 
 def check_entry(spec: ModelSpec) -> Iterator[Failure]:
     with tempfile.TemporaryDirectory(prefix="loadbay-") as scratch:
+        folder = Path(scratch).resolve()
         try:
-            hollow = fill_folder(spec, folder := Path(scratch).resolve(), weights=False)
+            hollow = fill_folder(spec, folder, weights=False)
             yield from _check_folder(spec, folder, hollow)
         except LoadError as error:
             yield from error.failures
@@ -158,8 +159,8 @@ def _model_files(
                 yield key, _absent(key, described)
             elif key == "serializedFile":
                 sound_format(spec, folder / name, name)
-            elif locate(module := handler_module(name), folder):
-                read_source(module, folder)
+            elif locate(handler_module(name), folder):
+                read_source(handler_module(name), folder)
         except LoadError as error:
             yield key, error.failures[0]
 
@@ -178,7 +179,8 @@ def _may_open(source: Source | None, key: str, name: str) -> bool:
 
 def _requirements(file: Path, installs: bool) -> Iterator[Failure]:
     """These are warnings: TorchServe ignores the list by default, and a handler may not import all of it."""
-    for number, line in enumerate(_requirement_lines(file), 1):
+    for number, written in numbered_lines(file):
+        line = re.sub(r"(^|\s+)--.*", "", written)
         where = f"{file.name}:{number}"
         needed = _requirement(line)
         if needed is None:
@@ -187,15 +189,14 @@ def _requirements(file: Path, installs: bool) -> Iterator[Failure]:
                 yield Failure(Kind.DEPENDENCY_MISSING, message, severity="warning", where=where)
             continue
         is_torch = needed.name.lower() == "torch"
-        if not _applies(needed) or (installs and not is_torch):
+        if not applies(needed) or (installs and not is_torch):
             continue
         version = installed(needed.name)
+        hint = "If its handler imports that, install it, or add `install_requirements: true` to its entry."
         if not version:
-            hint = (
-                "If its handler imports that, install it, or add `install_requirements: true` to its entry."
+            yield replace(
+                _missing(needed.name, f"It requires {needed}", where), severity="warning", hint=hint
             )
-            failure = _missing(needed.name, f"It requires {needed}", where)
-            yield replace(failure, severity="warning", hint=hint)
         elif not needed.specifier.contains(version, prereleases=True):
             message = f"It requires {needed}, and runs on the installed {version}."
             hint = "Check its answers, or add `install_requirements: true` to its entry."
@@ -204,26 +205,12 @@ def _requirements(file: Path, installs: bool) -> Iterator[Failure]:
             yield Failure(Kind.VERSION_MISMATCH, message, severity="warning", hint=hint, where=where)
 
 
-def _requirement_lines(file: Path) -> Iterator[str]:
-    """Without comments and options. PowerShell saves the output of `pip freeze` as UTF-16."""
-    content = file.read_bytes()
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    for line in content.decode(encoding, errors="replace").splitlines():
-        yield f" {line}".partition(" #")[0].partition(" --")[0].strip(" \t\\")
-
-
 def _requirement(line: str) -> Requirement | None:
     if line.endswith((".whl", ".tar.gz", ".zip")) and "@" not in line:
         return None
     with suppress(InvalidRequirement):
         return Requirement(line)
     return None
-
-
-def _applies(needed: Requirement) -> bool:
-    with suppress(UndefinedComparison, UndefinedEnvironmentName):
-        return not needed.marker or needed.marker.evaluate({"extra": ""})
-    return False
 
 
 def _is_file(path: Path) -> bool:
@@ -239,7 +226,7 @@ def _missing(package: str, need: str, where: str | None = None) -> Failure:
     return Failure(
         Kind.DEPENDENCY_MISSING,
         f"{need}, which is not installed.",
-        hint=f"Run `pip install {package}` in TorchServe's environment.",
+        hint=f"Run `pip install {package}` in the server's environment.",
         where=where,
         details={"module": package},
     )

@@ -1,6 +1,5 @@
 """An archive's requirements file as flat lists of lines, with the local files that they name."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
+
+from loadbay.files.formats.requirements import numbered_lines
 
 _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[\s=]*['\"]?((?!.*://).+?)['\"]?")
 _LINKS = re.compile(r"(?<!\S)(?:-f|--find-links)[\s=]*['\"]?([^\s'\"]+)['\"]?")
@@ -42,9 +43,8 @@ class Line:
 
     def option_in(self, folder: Path) -> str:
         """The option with its whole path: pip looks for `-f` beside the file that it reads."""
-        return re.sub(
-            r"-f \./(\S+)", lambda links: f"-f {(folder / links[1]).absolute().as_uri()}", self.text
-        )
+        root = folder.absolute()
+        return re.sub(r"-f \./(\S+)", lambda links: f"-f {(root / links[1]).as_uri()}", self.text)
 
     def local_files(self, folder: Path) -> list[Path]:
         files = []
@@ -55,10 +55,8 @@ class Line:
         if self.is_location and (named := _PATH.fullmatch(self.text)) and "://" not in named[1]:
             path = folder / unquote(named[1])
             inside = [file.relative_to(path) for file in path.rglob("*")]
-            files += [
-                path,
-                *(path / one for one in inside if not any(map(_LEFT_BY_BUILDS.fullmatch, one.parts))),
-            ]
+            files.append(path)
+            files += [path / one for one in inside if not any(map(_LEFT_BY_BUILDS.fullmatch, one.parts))]
         return sorted(filter(os.path.isfile, files))
 
 
@@ -66,11 +64,6 @@ def read_lines(
     file: Path, folder: Path, is_constraint: bool = False, above: tuple[Path, ...] = ()
 ) -> Iterator[Line]:
     """Follows `-r` and `-c`. Paths in the lines are relative to `folder`, where pip must run."""
-    data = file.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace").splitlines())
-    text = re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", "")
-    text = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda name: os.environ.get(name[1]) or name[0], text)
     above = (*above, file.resolve())
 
     def moved(links: re.Match[str]) -> str:
@@ -79,13 +72,13 @@ def read_lines(
         beside = file.parent / links[1]
         return f"-f ./{os.path.relpath(beside, folder) if beside.exists() else links[1]}"
 
-    for line in filter(None, map(str.strip, text.splitlines())):
+    for _, written in numbered_lines(file):
+        line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda name: os.environ.get(name[1]) or name[0], written)
         if include := _INCLUDE.fullmatch(line):
             if (other := file.parent / include[2]).resolve() not in above:
                 yield from read_lines(other, folder, include[1] in ("-c", "--constraint"), above)
         else:
             # An editable install would point into the archive's folder, which the next load does not have.
-            line = re.sub(
-                r"^(-e|--editable)[\s=]*", "./" if re.fullmatch(r"\S+[\s=]+[\w-]+", line) else "", line
-            )
+            names_folder = re.fullmatch(r"\S+[\s=]+[\w-]+", line)
+            line = re.sub(r"^(-e|--editable)[\s=]*", "./" if names_folder else "", line)
             yield Line(_LINKS.sub(moved, line), is_constraint)

@@ -13,8 +13,8 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.json_file import read_json
 from loadbay.files.formats.sidecar import read_sidecar
-from loadbay.models.llm.checks.checkpoints import indexed_shards
-from loadbay.models.llm.checks.shard_headers import read_shard
+from loadbay.files.huggingface.checkpoint import indexed_shards
+from loadbay.files.huggingface.shard_headers import read_shard
 
 WITHOUT_SETTINGS = "`folder_settings: false`"
 
@@ -255,7 +255,7 @@ def _dense(spec: ModelSpec, folder: Path, module: _Module) -> Dense:
     wanted = {"linear.weight": shape} | ({"linear.bias": shape[:1]} if settings.pop("bias", True) else {})
     _refuse_others(f"{module.path}/config.json", settings, _SENTENCE_KEYS)
     shards = indexed_shards(folder / module.path)
-    if len(shards) != 1 or {key: one.shape for key, one in read_shard(spec, shards[0]).items()} != wanted:
+    if len(shards) != 1 or {one.key: one.shape for one in read_shard(spec, shards[0])} != wanted:
         message = f"{module.path} does not hold the weights that its config.json describes."
         raise LoadError(Failure(Kind.WEIGHTS_MISMATCH, message, hint="Copy the model's folder again, whole."))
     return Dense(shards[0].path, activation)

@@ -47,7 +47,7 @@ def from_file(spec: ModelSpec, settings: Settings) -> Tokenizer:
     files, where = find_tokenizer(spec), spec.where("tokenizer")
     content = read_sidecar(files.path, where)
     try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(content.removeprefix(b"\xef\xbb\xbf"))
+        tokenizer = tokenizers.Tokenizer.from_buffer(content.decode("utf-8-sig").encode())
     except ValueError as error:
         message = f"{files.path.name} is not a tokenizer.json that `tokenizers` can read."
         hint = "Save the tokenizer again, or upgrade `tokenizers` to the version that wrote it."

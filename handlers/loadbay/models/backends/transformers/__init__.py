@@ -16,6 +16,7 @@ from loadbay.config.pipeline_tasks import PIPELINE_TASKS, valid_parameters
 from loadbay.config.schema import IMAGE_KEYS
 from loadbay.failures import LoadError, diagnose, errors
 from loadbay.files.huggingface.hub import hub_name, lacks_task, partial_snapshot
+from loadbay.files.huggingface.model_folder import find_folder
 from loadbay.models.backends.base import Backend, Estimate
 from loadbay.models.backends.files import failing_at_load
 
@@ -62,7 +63,6 @@ class Transformers(Backend):
         return True
 
     def source(self, spec: ModelSpec) -> Path:
-        from loadbay.models.backends.transformers.folder import find_folder
 
         return find_folder(spec)
 
@@ -89,11 +89,10 @@ class Transformers(Backend):
             yield from check_model(spec)
 
     def estimate(self, spec: ModelSpec) -> Estimate:
-        from loadbay.models.backends.transformers.checkpoint import read_checkpoint
-        from loadbay.models.backends.transformers.folder import find_folder
+        from loadbay.models.backends.transformers.stored_weights import estimate_weights
 
         try:
-            return read_checkpoint(spec, find_folder(spec)).estimate()
+            return estimate_weights(spec, find_folder(spec))
         except ImportError as error:
             raise LoadError(*diagnose(error)) from error
         except LoadError as error:
@@ -115,7 +114,6 @@ class Transformers(Backend):
         yield
 
     def processing(self, spec: ModelSpec) -> Processing:
-        from loadbay.models.backends.transformers.folder import find_folder
         from loadbay.models.backends.transformers.processors import read_processing
 
         with failing_at_load():

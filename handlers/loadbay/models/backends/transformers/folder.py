@@ -1,11 +1,8 @@
-"""Finds a model's folder, and downloads a hub model."""
+"""Downloads a model that an entry names on the hub."""
 
 from loadbay.config import ModelSpec
 from loadbay.files.huggingface.download import download_model
 from loadbay.files.huggingface.hub import hub_name
-from loadbay.models.llm.checks.folder import find_folder
-
-__all__ = ["download", "find_folder"]
 
 
 def download(spec: ModelSpec) -> bool:

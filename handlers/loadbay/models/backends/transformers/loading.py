@@ -10,11 +10,9 @@ from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.config.schema import TEXT_TASKS
 from loadbay.failures import LoadError
+from loadbay.files.huggingface.model_folder import find_folder
 from loadbay.models.backends.settings import Settings
 from loadbay.models.backends.transformers.building import building
-from loadbay.models.backends.transformers.checkpoint import read_checkpoint
-from loadbay.models.backends.transformers.coverage import is_spare_pooler, misshapen, unfilled
-from loadbay.models.backends.transformers.folder import find_folder
 from loadbay.models.backends.transformers.heads import NextToken, SentenceEncoder
 from loadbay.models.backends.transformers.model_class import (
     model_class,
@@ -23,6 +21,8 @@ from loadbay.models.backends.transformers.model_class import (
     settings_of,
 )
 from loadbay.models.backends.transformers.processors import read_components
+from loadbay.models.backends.transformers.stored_weights import load_dtype
+from loadbay.models.backends.transformers.task_fit import is_spare_pooler, misshapen, unfilled
 from loadbay.models.llm.imports import import_transformers, importing
 
 
@@ -61,7 +61,7 @@ def _pretrained(spec: ModelSpec, folder: Path, config: Any, settings: Settings) 
         model, found = model_class(spec, config, settings).from_pretrained(
             str(folder),
             config=config,
-            dtype=getattr(torch, read_checkpoint(spec, folder).dtype),
+            dtype=getattr(torch, load_dtype(spec, folder)),
             trust_remote_code=spec.trust_remote_code,
             use_kernels=False,  # They are code from the hub.
             ignore_mismatched_sizes=True,  # They are reported below.

@@ -1,7 +1,7 @@
 """Checks a Hugging Face folder from its settings and its weights' headers. None of its code is run."""
 
+import json
 import re
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +11,10 @@ from loadbay.config.pipeline_tasks import PIPELINE_TASKS
 from loadbay.failures import Failure, Kind, LoadError, errors
 from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.files.huggingface.hub import hub_name, lacks_task
-from loadbay.models.backends.transformers.checkpoint import read_checkpoint
-from loadbay.models.backends.transformers.coverage import check_coverage
-from loadbay.models.backends.transformers.folder import find_folder
+from loadbay.files.huggingface.model_folder import find_folder
 from loadbay.models.backends.transformers.model_class import model_class, read_config, settings_of
+from loadbay.models.backends.transformers.stored_weights import stored_tensors
+from loadbay.models.backends.transformers.task_fit import check_fit
 
 _READ_BY_TRANSFORMERS = re.compile(r"(tokenizer_|generation_|\w*processor_)?config|tokenizer|vocab")
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
@@ -33,35 +33,33 @@ def check_model(spec: ModelSpec) -> list[Failure]:
 
 def _check(spec: ModelSpec, folder: Path, failures: list[Failure]) -> None:
     """Adds to `failures` what is wrong, and raises only when nothing more can be checked."""
-    from loadbay.models.backends.transformers.processors import (  # They import torch.
-        read_components,
-        read_processing,
-    )
+    from loadbay.models.backends.transformers import processors  # It imports torch.
 
     file = read_json(folder / "config.json", Kind.ARTIFACT_CORRUPT)
     failures += [*_byte_order_marks(folder), *_unserved_settings(spec, file)]
-    is_refused, checkpoint = bool(errors(failures)), None
+    is_refused, stored = bool(errors(failures)), None
     try:
-        checkpoint = read_checkpoint(spec, folder)
+        stored = stored_tensors(spec, folder)
     except LoadError as error:
         failures += error.failures
     if is_refused:
         return
-    naming_code = _naming_code(spec, file)
-    if spec.trust_remote_code and naming_code:
+    own_code = _file_with_auto_map(spec, file)
+    if spec.trust_remote_code and own_code:
         failures += [_no_task(spec)] if lacks_task(spec) else []
         return  # The load checks what only that code can tell.
     config = read_config(spec, folder)
     if lacks_task(spec):
         raise LoadError(_no_task(spec))
-    if naming_code and "trust_remote_code" not in spec.model_fields_set:
-        message = f"{naming_code.path.name} names code of the model's own, which may change its answers."
+    if own_code and "trust_remote_code" not in spec.model_fields_set:
+        message = f"{own_code.path.name} names code of the model's own, which may change its answers."
         hint = "Set `trust_remote_code` to true to run that code, or to false to use transformers' own."
-        failures.append(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=naming_code.where("auto_map")))
+        failures.append(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=own_code.where("auto_map")))
     cls = model_class(spec, config, settings_of(spec, folder, config))
-    if checkpoint:
-        failures += check_coverage(spec, cls, config, checkpoint)
-        (read_components if spec.task in PIPELINE_TASKS else read_processing)(spec, folder)
+    if stored is not None:
+        failures += check_fit(spec, cls, config, stored)
+        read = processors.read_components if spec.task in PIPELINE_TASKS else processors.read_processing
+        read(spec, folder)
 
 
 def _no_task(spec: ModelSpec) -> Failure:
@@ -74,12 +72,12 @@ def _byte_order_marks(folder: Path) -> Iterator[Failure]:
     for path in sorted(folder.glob("*.json")):
         if _READ_BY_TRANSFORMERS.fullmatch(path.stem) and path.is_file():
             with path.open("rb") as file:
-                if file.read(3).startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
+                if json.detect_encoding(file.read(4)) in ("utf-8-sig", "utf-16", "utf-32"):
                     message = f"{path.name} starts with a byte order mark, which transformers cannot read."
                     yield Failure(Kind.ARTIFACT_CORRUPT, message, hint="Save it as UTF-8 without a BOM.")
 
 
-def _naming_code(spec: ModelSpec, config: JsonFile) -> JsonFile | None:
+def _file_with_auto_map(spec: ModelSpec, config: JsonFile) -> JsonFile | None:
     """The first file in which the model, its tokenizer or a processor names a class of its own."""
     paths = sorted(config.path.parent.glob("*_config.json"))
     if spec.tokenizer:
@@ -101,11 +99,8 @@ def _unserved_settings(spec: ModelSpec, file: JsonFile) -> Iterator[Failure]:
         message = f"The model has a pipeline of its own for {spec.task}, which loadbay does not run."
         hint, where = f"Remove `custom_pipelines`, or {use_class}.", file.where("custom_pipelines")
         yield Failure(Kind.ARTIFACT_FORMAT, message, hint=hint, where=where)
-    if (
-        spec.task == "automatic-speech-recognition"
-        and spec.folder_settings
-        and (folder / "alphabet.json").exists()
-    ):
+    has_language_model = spec.folder_settings and (folder / "alphabet.json").exists()
+    if spec.task == "automatic-speech-recognition" and has_language_model:
         message = "The model comes with an n-gram language model, which loadbay does not decode speech with."
         hint = f"Set `folder_settings: false` to do without it, or {use_class}."
         yield Failure(Kind.ARTIFACT_FORMAT, message, hint=hint)

@@ -16,13 +16,13 @@ from loadbay.models.backends.processing import Processing
 from loadbay.models.backends.settings import Settings
 from loadbay.models.backends.settings.folders import TASKS_WITH_SETTINGS
 from loadbay.models.backends.settings.tokenizing import Tokenizer, from_transformers
-from loadbay.models.backends.transformers.checkpoint import read_checkpoint
 from loadbay.models.backends.transformers.model_class import (
     cannot_build,
     pipeline_class,
     read_config,
     settings_of,
 )
+from loadbay.models.backends.transformers.stored_weights import load_dtype
 from loadbay.models.llm.imports import import_transformers, importing
 
 # By a pipeline's name for each: its loader, and the files of which it needs one.
@@ -42,7 +42,7 @@ def read_processing(spec: ModelSpec, folder: Path) -> Processing:
     config = read_config(spec, folder)
     found = Processing(settings_of(spec, folder, config), is_built_from_settings=True)
     if spec.task == "image-classification":
-        return replace(found, to_pixels=pixel_maker(spec, folder, read_checkpoint(spec, folder).dtype))
+        return replace(found, to_pixels=pixel_maker(spec, folder, load_dtype(spec, folder)))
     return replace(found, tokenizer=_tokenizer(spec, folder, config, found.settings))
 
 

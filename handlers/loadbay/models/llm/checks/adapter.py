@@ -9,10 +9,10 @@ from typing import Any
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.json_file import JsonFile, read_json
+from loadbay.files.huggingface.checkpoint import ADAPTER_WEIGHTS
 from loadbay.files.huggingface.hub import ADAPTER_CONFIG
+from loadbay.files.huggingface.shard_headers import Shard, read_shard
 from loadbay.models.llm.checks.architecture import Architecture
-from loadbay.models.llm.checks.checkpoints import ADAPTER_WEIGHTS, Shard
-from loadbay.models.llm.checks.shard_headers import read_shard
 from loadbay.models.llm.load_plan import LowRankUpdate, Source
 
 _MERGE = "Merge it with PEFT's `merge_and_unload()`, and save the result in a folder of its own."
@@ -42,7 +42,7 @@ def read_adapter(spec: ModelSpec, folder: Path, architecture: Architecture) -> A
     file = read_json(folder / ADAPTER_CONFIG, Kind.ARTIFACT_CORRUPT)
     _check_settings(file)
     name = next((one for one in ADAPTER_WEIGHTS if (folder / one).exists()), ADAPTER_WEIGHTS[0])
-    shapes = {key: one.shape for key, one in read_shard(spec, Shard(folder / name, name)).items()}
+    shapes = {one.key: one.shape for one in read_shard(spec, Shard(folder / name, name))}
 
     replaced: dict[str, Source] = {}
     parts: dict[str, dict[str, Source]] = {}
@@ -104,10 +104,8 @@ def _update(
     # Embeddings, and GPT-2's Conv1D, have a row for each input.
     is_linear = isinstance(architecture.model.get_submodule(name.rpartition(".")[0]), torch.nn.Linear)
     outputs, inputs = weight.shape if is_linear else reversed(weight.shape)
-    rank, alpha = (
-        _number(file, "r", "rank_pattern", module),
-        _number(file, "lora_alpha", "alpha_pattern", module),
-    )
+    rank = _number(file, "r", "rank_pattern", module)
+    alpha = _number(file, "lora_alpha", "alpha_pattern", module)
     expected = {"A": (rank, inputs), "B": (outputs, rank), "magnitude_vector": (outputs,)}
     for part, source in parts.items():
         _check_shape(source.key, shapes[source.key], expected[part])

@@ -44,9 +44,8 @@ class Architecture:
 
     @property
     def kv_heads(self) -> int:
-        if getattr(self.config, "multi_query", False) and not getattr(
-            self.config, "new_decoder_architecture", 0
-        ):
+        is_multi_query = getattr(self.config, "multi_query", False)
+        if is_multi_query and not getattr(self.config, "new_decoder_architecture", False):
             return 1
         return self.number("num_key_value_heads", "num_kv_heads") or self.heads
 
@@ -55,14 +54,7 @@ class Architecture:
         return self.number("max_position_embeddings", "max_seq_len", "seq_length")
 
     def own_names(self, keys: list[str]) -> dict[str, tuple[str, str | None]]:
-        """As `renamed`, but as in `from_pretrained` a key that is right as it stands is not renamed away."""
-        return {
-            key: (key, None) if key in self.tensors and name not in self.tensors else (name, pattern)
-            for key, (name, pattern) in zip(keys, self.renamed(keys), strict=True)
-        }
-
-    def renamed(self, keys: list[str]) -> list[tuple[str, str | None]]:
-        """Each key's new name, and the pattern by which transformers would reshape its tensor, if any."""
+        """Each stored key's name in the model, and the pattern by which transformers reshapes it, if any."""
         with using_private("transformers", "conversion_mapping and core_model_loading"):
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -71,11 +63,14 @@ class Architecture:
             renamings = [step for step in steps if isinstance(step, WeightRenaming)]
             converters = [step for step in steps if isinstance(step, WeightConverter)]
             prefix, tensors = self.model.base_model_prefix, dict(self.tensors)
-            return [rename_source_key(key, renamings, converters, prefix, tensors) for key in keys]
+            renamed = {key: rename_source_key(key, renamings, converters, prefix, tensors) for key in keys}
+        # As in `from_pretrained`, a key that the model has is not renamed to one that it lacks.
+        kept = [key for key, (name, _) in renamed.items() if key in tensors and name not in tensors]
+        return renamed | {key: (key, None) for key in kept}
 
 
 def without_numbers(name: str) -> str:
-    """The name that a tensor shares with its like in other layers."""
+    """A tensor's name with `*` for its layer's number."""
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
@@ -113,7 +108,8 @@ def read_architecture(path: Path) -> Architecture:
     def refusal(kind: Kind, key: str, message: str, hint: str, cause: str | None = None) -> LoadError:
         return LoadError(Failure(kind, message, hint=hint, where=file.where(key), cause=cause))
 
-    if (family := str(file.data.get("model_type"))[:80]) not in configs:
+    family = str(file.data.get("model_type"))[:80]
+    if family not in configs:
         message = f"transformers {installed('transformers')} does not know the `model_type` {family}."
         hint = "Upgrade transformers. Code in a model's folder is never run: load such a model in a `class`."
         raise refusal(Kind.VERSION_MISMATCH, "model_type", message, hint)

@@ -17,8 +17,8 @@ from loadbay.models.llm.checks.architecture import Architecture, without_numbers
 from loadbay.models.llm.checks.twin import copy_of, random_model, twin_configs
 from loadbay.models.llm.imports import import_transformers
 from loadbay.models.llm.load_plan import Proof, RunnerName, Split
+from loadbay.models.llm.packed_runner import make_runner
 from loadbay.models.llm.rope import depends_on_length
-from loadbay.models.llm.runners import make_runner
 from loadbay.models.llm.split_experts import expert_modules
 from loadbay.models.llm.split_rows import split_head
 from loadbay.models.llm.splitting import SplitByHeads, layer_splitter, layers_of

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, summary
-from loadbay.models.llm.checks.folder import SMALL_FILES, TOKENIZER_FILES
+from loadbay.files.huggingface.model_folder import SMALL_FILES, TOKENIZER_FILES
 from loadbay.models.llm.imports import import_transformers
 
 _SAVE = "Write it with AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."

@@ -7,10 +7,11 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.file_faults import fault
 from loadbay.files.formats.identify import Format, identify
-from loadbay.files.formats.json_file import read_json
+from loadbay.files.formats.json_file import JsonFile, read_json
 from loadbay.files.huggingface.download import cached_folder, download_model
 from loadbay.files.huggingface.hub import ADAPTER_CONFIG, hub_name, is_hub_name
 
+BASE_MODEL = "base_model_name_or_path"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 SMALL_FILES = {
     *TOKENIZER_FILES,
@@ -34,31 +35,33 @@ class Folders:
 def find_folders(spec: ModelSpec, *, download: bool = False) -> Folders:
     """As `find_folder`, but `path` may also hold an adapter alone."""
     folder = spec.folder / (spec.path or "")
-    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+    if not (file := lone_adapter_config(folder)):
         found = find_folder(spec, download=download)
         return Folders(found, found)
-    file = read_json(folder / ADAPTER_CONFIG, Kind.ARTIFACT_CORRUPT)
-    base, revision = file.data.get("base_model_name_or_path"), file.data.get("revision")
+    base, revision = file.data.get(BASE_MODEL), file.data.get("revision")
     if isinstance(base, str) and 0 < len(base) < 256 and base.isprintable():
         for place in (spec.folder, folder):
             if (place / base / "config.json").exists():
                 return Folders(place / base, folder)
-        if is_hub_name(spec.folder, name := f"{base}@{revision}" if revision else base):
+        name = f"{base}@{revision}" if revision else base
+        if is_hub_name(spec.folder, name):
             return Folders(find_folder(spec.model_copy(update={"path": name}), download=download), folder)
     message = f"{spec.path} holds a PEFT adapter, whose base model {str(base)[:200]} cannot be found."
     hint = "Set `base_model_name_or_path` to a folder or a hub name, or copy the model beside the adapter."
-    raise LoadError(
-        Failure(Kind.ARTIFACT_MISSING, message, hint=hint, where=file.where("base_model_name_or_path"))
-    )
+    raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint=hint, where=file.where(BASE_MODEL)))
+
+
+def lone_adapter_config(folder: Path) -> JsonFile | None:
+    """The config of a PEFT adapter, if the folder holds one without its base model."""
+    if (folder / "config.json").exists() or not (folder / ADAPTER_CONFIG).exists():
+        return None
+    return read_json(folder / ADAPTER_CONFIG, Kind.ARTIFACT_CORRUPT)
 
 
 def local_base_files(spec: ModelSpec) -> list[Path]:
     """For an adapter that lies apart from its base model: the base's files, unless that is on the hub."""
-    if spec.file and (spec.file / ADAPTER_CONFIG).exists() and not (spec.file / "config.json").exists():
-        base = read_json(spec.file / ADAPTER_CONFIG, Kind.ARTIFACT_CORRUPT).data.get(
-            "base_model_name_or_path"
-        )
-        for folder in (place / str(base) for place in (spec.folder, spec.file)):
+    if spec.file and (file := lone_adapter_config(spec.file)):
+        for folder in (place / str(file.data.get(BASE_MODEL)) for place in (spec.folder, spec.file)):
             if (folder / "config.json").exists():
                 return sorted(filter(Path.is_file, folder.iterdir()))
     return []

@@ -1,7 +1,6 @@
 """The names and shapes of the tensors in one shard, from its header."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pickle import UnpicklingError
@@ -11,32 +10,38 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean, summary
 from loadbay.files.formats.file_faults import sound_format
 from loadbay.files.formats.identify import COPY_AGAIN, Format
+from loadbay.files.formats.safetensors import Header, read_header
 from loadbay.files.stamps import until_changed
-from loadbay.models.llm.checks.checkpoints import Shard
 
 _FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
 @dataclass(frozen=True)
-class Stored:
+class Shard:
+    path: Path
+    name: str
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class ShardTensor:
+    shard: Shard
+    key: str
     shape: tuple[int, ...]
     dtype: str | None
-    """torch's name for it, if it is one of the ordinary floating-point types."""
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype is not None
+    """torch's name for it, or None unless it is one of the ordinary floating-point types."""
 
 
-def read_shard(spec: ModelSpec, shard: Shard) -> Mapping[str, Stored]:
+def read_shard(spec: ModelSpec, shard: Shard) -> list[ShardTensor]:
     """Raises `LoadError`, at the line that lists the shard."""
     try:
-        return _read(spec, shard)
+        header = _read(spec, shard)
     except LoadError as error:
         raise LoadError(*(replace(f, where=shard.where or f.where) for f in error.failures)) from None
+    return [ShardTensor(shard, key, shape, _FLOATS.get(dtype)) for key, (shape, dtype) in header.items()]
 
 
-def _read(spec: ModelSpec, shard: Shard) -> Mapping[str, Stored]:
+def _read(spec: ModelSpec, shard: Shard) -> Header:
     if not os.path.exists(shard.path):  # noqa: PTH110 (pathlib raises for a name that is too long)
         # Numbered shards have similar names, so suggest only one that differs in letter case or suffix.
         beside = os.listdir(shard.path.parent) if os.path.isdir(shard.path.parent) else []  # noqa: PTH112, PTH208
@@ -45,37 +50,24 @@ def _read(spec: ModelSpec, shard: Shard) -> Mapping[str, Stored]:
         message = f"{shard.name} is listed, but is not in {shard.path.parent}.{near}"
         raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint="Copy it there, or correct the list."))
     found = sound_format(spec, shard.path, shard.name)
-    if found not in (Format.SAFETENSORS, Format.CHECKPOINT):
+    if found is Format.SAFETENSORS:
+        return read_header(shard.path) or {}
+    if found is not Format.CHECKPOINT:
         message = f"{shard.name} is {found.value}, not safetensors or a torch.save checkpoint."
         raise LoadError(Failure(Kind.ARTIFACT_FORMAT, message, hint="Save the model with `save_pretrained`."))
     try:
-        return (_safetensors if found is Format.SAFETENSORS else _pickled)(shard.path)
+        return _pickled_header(shard.path)
     except Exception as error:  # a damaged pickle raises whatever it stumbles on
         if isinstance(error, TypeError) or (isinstance(error, UnpicklingError) and "GLOBAL" in str(error)):
             message = f"{shard.name} holds more than named tensors, and a shard's code is never run."
             hint = "Save its `state_dict()` alone, or use `save_pretrained`."
             raise LoadError(Failure(Kind.ARTIFACT_FORMAT, message, hint=hint)) from None
-        message = f"{shard.name} is truncated or damaged."
-        raise LoadError(
-            Failure(Kind.ARTIFACT_CORRUPT, message, hint=COPY_AGAIN, cause=summary(error))
-        ) from None
+        message, cause = f"{shard.name} is truncated or damaged.", summary(error)
+        raise LoadError(Failure(Kind.ARTIFACT_CORRUPT, message, hint=COPY_AGAIN, cause=cause)) from None
 
 
 @until_changed
-def _safetensors(path: Path) -> Mapping[str, Stored]:
-    from safetensors import safe_open
-
-    # For torch it would also map the file writably, which the kernel refuses for one larger than memory.
-    with safe_open(path, "numpy") as file:
-        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no mapping)
-        return {
-            key: Stored(tuple(part.get_shape()), _FLOATS.get(part.get_dtype()))
-            for key, part in slices.items()
-        }
-
-
-@until_changed
-def _pickled(path: Path) -> Mapping[str, Stored]:
+def _pickled_header(path: Path) -> Header:
     import torch
 
     with torch.serialization.skip_data():
@@ -83,8 +75,8 @@ def _pickled(path: Path) -> Mapping[str, Stored]:
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise TypeError
     _refuse_truncated(path, [value.untyped_storage().nbytes() for value in state.values()])
-    floats = {getattr(torch, name): name for name in _FLOATS.values()}
-    return {str(key): Stored(tuple(value.shape), floats.get(value.dtype)) for key, value in state.items()}
+    floats = {getattr(torch, name): code for code, name in _FLOATS.items()}
+    return {str(key): (tuple(value.shape), floats.get(value.dtype, "")) for key, value in state.items()}
 
 
 def _refuse_truncated(path: Path, sizes: list[int]) -> None:

@@ -7,18 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loadbay.config import ModelSpec
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.files.formats.json_file import read_json
+from loadbay.files.huggingface.shard_headers import Shard, ShardTensor, read_shard
 
 WEIGHT_FORMATS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-
-
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-    name: str
-    where: str | None = None
+_NOT_WEIGHTS = re.compile(r"\.|adapter_model|training_args|optimizer|scheduler|rng_")
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,17 @@ class Checkpoint:
     failures: tuple[Failure, ...] = ()
     mismatch_causes: tuple[Failure, ...] = ()
     """Reported first if the shards turn out not to fit the model."""
+
+    def read_tensors(self, spec: ModelSpec) -> tuple[list[ShardTensor], list[Failure]]:
+        """The tensors of the shards that can be read, and the faults of the others."""
+        tensors: list[ShardTensor] = []
+        failures: list[Failure] = []
+        for shard in self.shards:
+            try:
+                tensors += read_shard(spec, shard)
+            except LoadError as error:
+                failures += error.failures
+        return tensors, failures
 
 
 def indexed_shards(folder: Path) -> list[Shard]:
@@ -51,11 +58,7 @@ def weight_files(folder: Path) -> Iterator[list[Path]]:
     """The folder's files that may hold weights, a list for each format."""
     for patterns in (["*.safetensors"], ["*.bin"], ["*.pt", "*.pth"]):
         paths = (path for pattern in patterns for path in folder.glob(pattern))
-        yield sorted(
-            p
-            for p in paths
-            if not re.match(r"\.|adapter_model|training_args|optimizer|scheduler|rng_", p.name)
-        )
+        yield sorted(path for path in paths if not _NOT_WEIGHTS.match(path.name))
 
 
 def derive_checkpoint(folder: Path) -> Checkpoint:

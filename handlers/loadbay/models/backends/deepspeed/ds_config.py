@@ -63,7 +63,7 @@ Where = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class DsConfig:
     where: Where
     dtype: str | None = None
     engine_options: dict[str, Any] = field(default_factory=dict)
@@ -71,12 +71,12 @@ class Settings:
     failures: tuple[Failure, ...] = ()
 
 
-def read_settings(spec: ModelSpec) -> Settings:
+def read_ds_config(spec: ModelSpec) -> DsConfig:
     """The valid settings are kept even when others are wrong, so that the remaining checks can run."""
     try:
         data, where = _source(spec)
     except LoadError as error:
-        return Settings(lambda _: spec.where("ds_config"), spec.dtype, failures=error.failures)
+        return DsConfig(lambda _: spec.where("ds_config"), spec.dtype, failures=error.failures)
     failures, valid, places = [], dict[str, Any](), dict[str, str | None]()
     for key, typed, value in _flattened(data):
         places[key] = where(typed)
@@ -108,7 +108,7 @@ def read_settings(spec: ModelSpec) -> Settings:
         valid["tensor_parallel"] = {"tp_grain_size": grain}
     if valid.pop("replace_with_kernel_inject", False):
         failures.append(_kernel_injection_warning(places["replace_with_kernel_inject"]))
-    return Settings(places.get, spec.dtype or dtype, valid, tuple(failures))
+    return DsConfig(places.get, spec.dtype or dtype, valid, tuple(failures))
 
 
 def _kernel_injection_warning(where: str | None) -> Failure:
