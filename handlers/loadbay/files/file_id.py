@@ -74,7 +74,8 @@ def _remembered(path: Path, file: Stamp) -> FileId:
 
 def _trim(folder: Path) -> None:
     """Each unpacking of an archive leaves records of files that are gone. The older half is dropped."""
-    if len(records := os.listdir(folder)) > _MOST_RECORDS:  # noqa: PTH208
+    records = os.listdir(folder)  # noqa: PTH208
+    if len(records) > _MOST_RECORDS:
         by_age = sorted((folder / name for name in records), key=os.path.getmtime)
         for record in by_age[: len(by_age) // 2]:
             record.unlink(missing_ok=True)

@@ -73,21 +73,22 @@ class Downloads:
         return _with_copies(spec, lambda source: folders.get(source.key))
 
     def note_loaded(self, copy: ModelSpec) -> None:
-        """Its files are the ones to fall back on."""
+        """Record that this copy has loaded, so that a later failure can fall back on its files."""
         for source in sources_of(copy.source):
             if isinstance(source, BesideConfig):
                 key = copy.folder.name
-            elif (local := getattr(copy, source.key)) != getattr(copy.source, source.key):
-                key = Path(local).parent.name
+            elif getattr(copy, source.key) != getattr(copy.source, source.key):
+                key = Path(getattr(copy, source.key)).parent.name
             else:
                 key = ON_HUB
             self._cache.set_last_good(_id_of(source), key)
 
     def last_good_copy(self, spec: ModelSpec, held: ExitStack) -> ModelSpec | None:
-        """With the files that last loaded, unless they have gone or have just been tried. Asks no server."""
+        """The entry with the cached files that last loaded. None if they are gone, or were just tried."""
         folders, is_untried = {}, False
         for source in sources_of(spec):
-            if not (key := self._cache.last_good(id_ := _id_of(source))):
+            id_ = _id_of(source)
+            if not (key := self._cache.last_good(id_)):
                 return None
             if key != ON_HUB:
                 if not self._cache.keep_if_there(key, held):
@@ -101,8 +102,9 @@ class Downloads:
         """Whether a remote file is not as the model's last load found it."""
         tried = self._tried.get(spec.name, {})
         for source in sources_of(spec):
+            id_ = _id_of(source)
             with suppress(LoadError):
-                if (id_ := _id_of(source)) in tried and (now := self._last_step(source)) != tried[id_]:
+                if id_ in tried and (now := self._last_step(source)) != tried[id_]:
                     tried[id_] = now
                     return True
         return False
@@ -111,7 +113,7 @@ class Downloads:
         self._tried.pop(name, None)
 
     def _steps(self, source: Source) -> Iterator[_Step]:
-        """A file says what it needs, so the steps end at one that is not cached."""
+        """Only a downloaded file can name the next ones, so the last step is the first uncached one."""
         try:
             step: _Step | None = self._first_step(source)
             while step:
@@ -158,7 +160,7 @@ class Downloads:
         except OSError as error:
             kind = Kind.PERMISSION_DENIED if isinstance(error, PermissionError) else Kind.DISK_FULL
             message = f"The cache for downloads cannot be written: {error.strerror}."
-            hint = "Set LOADBAY_CACHE_DIR to a folder that TorchServe's user may write."
+            hint = "Set LOADBAY_CACHE_DIR to a folder that the server's user may write."
             raise LoadError(Failure(kind, message, hint=hint, retryable=True)) from None
         if folder and not self._cache.last_good(id_):
             self._cache.set_last_good(id_, folder.name)
@@ -167,7 +169,8 @@ class Downloads:
     def _fill(
         self, source: Source, step: _Step, progress: "_Progress", folder: Path, reserve: Callable[[int], None]
     ) -> None:
-        room, is_pinned = _Room(reserve, self._cache.limit), source.digest and not step.earlier
+        room = _Reservation(reserve, self._cache.limit)
+        is_pinned = source.digest and not step.earlier
         if step.earlier:
             room.use(sum(file.stat().st_size for file in step.earlier.rglob("*") if file.is_file()))
             shutil.copytree(step.earlier, folder, dirs_exist_ok=True)
@@ -176,10 +179,8 @@ class Downloads:
         if is_pinned:
             _verify(source, folder / last_name(source.url))
         elif not all(file.version for file in step.files):
-            log.warning(
-                "loadbay: %s has no ETag or date, so a change to it may go unseen. Set `sha256`.",
-                shown(source.url),
-            )
+            url = shown(source.url)
+            log.warning("loadbay: %s has no ETag or date, so a change may go unseen. Set `sha256`.", url)
 
 
 def with_urls(failure: Failure, copy: ModelSpec) -> Failure:
@@ -191,15 +192,15 @@ def with_urls(failure: Failure, copy: ModelSpec) -> Failure:
     return replace(failure, message=message)
 
 
-class _Room:
+class _Reservation:
     """Reserves what is announced beforehand, and more in steps where a server announces no size."""
 
     def __init__(self, reserve: Callable[[int], None], limit: int) -> None:
         self._reserve, self._limit, self._reserved, self._used = reserve, limit, 0, 0
 
     def expect(self, size: int) -> None:
-        self._reserve(reserved := self._used + size)
-        self._reserved = reserved
+        self._reserve(self._used + size)
+        self._reserved = self._used + size
 
     def use(self, size: int) -> None:
         self._used += size
@@ -217,7 +218,8 @@ class _Progress:
 
     def add(self, size: int) -> None:
         self._done += size
-        if (now := time.monotonic()) > self._began + self._spec.load_timeout or not self._is_wanted():
+        now = time.monotonic()
+        if now > self._began + self._spec.load_timeout or not self._is_wanted():
             message = f"Its download did not end within its `load_timeout` of {self._spec.load_timeout:g} s."
             hint = "Raise `load_timeout`, or keep the files nearer to this host."
             raise LoadError(Failure(Kind.DOWNLOAD_FAILED, message, hint=hint, retryable=True))
@@ -226,12 +228,13 @@ class _Progress:
             self._on_progress({"bytes_downloaded": self._done, "bytes": max(self._done, self.expected)})
 
 
-def _download(files: list[RemoteFile], folder: Path, room: _Room, progress: _Progress) -> None:
+def _download(files: list[RemoteFile], folder: Path, room: _Reservation, progress: _Progress) -> None:
     def on_bytes(size: int) -> None:
         room.use(size)
         progress.add(size)
 
-    room.expect(announced := sum(file.size or 0 for file in files))
+    announced = sum(file.size or 0 for file in files)
+    room.expect(announced)
     progress.expected += announced
     for file in files:
         download(file, folder / file.name, on_bytes)
@@ -252,7 +255,8 @@ def _verify(source: Source, file: Path) -> None:
 def _with_copies(spec: ModelSpec, folder_of: Callable[[Source], Path | None]) -> ModelSpec:
     copies, document = {}, replace(spec.document, url=None)
     for source in sources_of(spec):
-        if (folder := folder_of(source)) and isinstance(source, BesideConfig):
+        folder = folder_of(source)
+        if folder and isinstance(source, BesideConfig):
             document = replace(document, path=folder / document.path.name)
         elif folder:
             copies[source.key] = str(folder / last_name(source.url))
@@ -260,7 +264,7 @@ def _with_copies(spec: ModelSpec, folder_of: Callable[[Source], Path | None]) ->
 
 
 def _id_of(source: Source) -> str:
-    """The same for every version of its files. A query counts, since it may choose the file."""
+    """A source's id, whatever its files' versions. The URL's query counts, since it may choose the file."""
     url = without_password(source.url.partition("?")[0] if source.digest else source.url)
     return _hashed(url, source.digest, isinstance(source, BesideConfig) and source.spec.entry)
 

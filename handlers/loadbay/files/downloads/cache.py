@@ -55,8 +55,8 @@ class DownloadCache:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._keep(key, held)
         folder = self.folder_of(key)
-        with (self._folder / f"{key}.turn").open("ab") as turn:
-            while not folder.is_dir() and not _try_lock(turn):
+        with (self._folder / f"{key}.turn").open("ab") as lock:
+            while not folder.is_dir() and not _try_lock(lock):
                 on_wait()
                 time.sleep(_POLL_SECONDS)
             if not folder.is_dir():
@@ -71,7 +71,8 @@ class DownloadCache:
 
     def _fill(self, key: str, fill: Fill) -> None:
         self._remove(key)
-        (part := self._folder / f"{key}.part").mkdir()
+        part = self._folder / f"{key}.part"
+        part.mkdir()
         try:
             fill(part, lambda size: self._reserve(key, size))
             self._reserve(key, sum(file.stat().st_size for file in part.rglob("*") if file.is_file()))

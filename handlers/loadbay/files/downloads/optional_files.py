@@ -48,7 +48,7 @@ def file_if_there(url: str, name: str) -> list[RemoteFile]:
 
 
 def answer_for(url: str, ask: Callable[[str], object]) -> type[NoFileError] | None:
-    """How the server denies having it, or None if it has it."""
+    """The type of error that asking for the URL raises, or None if the server has it."""
     try:
         ask(url)
     except NoFileError as error:

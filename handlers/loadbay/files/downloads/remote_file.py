@@ -30,11 +30,11 @@ class RemoteFile:
     """Its relative path in a download."""
     size: int | None
     version: str
-    """What the server says of its content."""
+    """Its ETag, checksum or date, or empty if the server gives none."""
 
 
 class NoFileError(LoadError):
-    """The server's answer for the URL itself is one that servers give for what they do not have."""
+    """An answer that may mean that the URL names no file: not found, refused, or an empty page."""
 
 
 class NotFoundError(NoFileError):
@@ -56,7 +56,7 @@ def last_name(url: str) -> str:
 
 
 def look_up(url: str) -> Info:
-    """Lists nothing. Raises `LoadError`."""
+    """Describes one file or folder, without listing the folder. Raises `LoadError`."""
     with _named_failures(url):
         system, path = open_url(url)
         try:
@@ -100,7 +100,8 @@ def download(file: RemoteFile, target: Path, on_bytes: Callable[[int], None]) ->
         system, path = open_url(file.url)
         target.parent.mkdir(parents=True, exist_ok=True)
         system.get_file(path, str(target), callback=Progress())
-        if file.size not in (None, size := target.stat().st_size):
+        size = target.stat().st_size
+        if file.size not in (None, size):
             raise _interrupted(file.url, f"ended after {size:,} bytes, where {file.size:,} were announced")
         if file.version and _described(file.url, file.name, system.info(path)) != file:
             raise _interrupted(file.url, "changed during its download")
@@ -205,9 +206,7 @@ def _explained(url: str, error: BaseException) -> LoadError:
         hint = "Correct the URL, or upload the file."
         return NotFoundError(_failure(url, Kind.ARTIFACT_MISSING, "does not exist", hint))
     if isinstance(error, PermissionError) or status in _REFUSED or "Credentials" in type(error).__name__:
-        hint = (
-            "Give TorchServe's user credentials that may read it: the AWS_* variables, or ~/.netrc for HTTPS."
-        )
+        hint = "Give the server's user credentials for it: the AWS_* variables, or ~/.netrc for HTTPS."
         return RefusedError(_failure(url, Kind.PERMISSION_DENIED, "may not be read", hint, cause))
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         hint = "Free some space, or set LOADBAY_CACHE_DIR to a larger disk."

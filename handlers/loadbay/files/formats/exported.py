@@ -72,12 +72,10 @@ def _read(file: BinaryIO) -> ProgramIndex:
             path, meta = f"{table.rpartition('/')[0]}/{payload['path_name']}", payload["tensor_meta"]
             if meta and meta["device"]["type"] == "meta":
                 meta_tensors += 1
-            elif payload["use_pickle"]:
-                continue
-            elif (held := records[path].size) < (needed := _needed_bytes(meta)):
-                # torch would fill an empty record's tensor with zeros, and say nothing.
-                raise ValueError(f"record {path} has {held} of the {needed} bytes of {name}")
-            else:
+            elif not payload["use_pickle"]:
+                held, needed = records[path].size, _needed_bytes(meta)
+                if held < needed:  # torch would fill an empty record's tensor with zeros, and say nothing.
+                    raise ValueError(f"record {path} has {held} of the {needed} bytes of {name}")
                 tensors[name] = records[path]
                 plain.add(path)
     graph = read(graph_name)  # Scanned, since parsing a large graph would take most of a check's time.
@@ -97,6 +95,5 @@ def _read(file: BinaryIO) -> ProgramIndex:
 def _needed_bytes(meta: dict[str, Any]) -> int:
     sizes, strides = ([number["as_int"] for number in meta[key]] for key in ("sizes", "strides"))
     span = sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    return (
-        0 if 0 in sizes else int(meta["storage_offset"]["as_int"] + span + 1) * _WIDTHS.get(meta["dtype"], 1)
-    )
+    elements = 0 if 0 in sizes else int(meta["storage_offset"]["as_int"] + span + 1)
+    return elements * _WIDTHS.get(meta["dtype"], 1)

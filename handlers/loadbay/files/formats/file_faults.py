@@ -20,7 +20,7 @@ def sound_format(spec: ModelSpec, path: Path, name: str | None) -> Format:
     try:
         found = identify(path)
     except PermissionError as error:
-        hint = "Give the user that runs TorchServe read access to it."
+        hint = "Give the server's user read access to it."
         raise LoadError(fault(spec, Kind.PERMISSION_DENIED, f"{name} may not be read.", hint)) from error
     if found is Format.ERROR_PAGE and path.suffix.lower() in _PAGE_SUFFIXES:
         return Format.OTHER

@@ -96,9 +96,8 @@ class _Contents:
     weight_ranges: list[tuple[int, int]] = field(default_factory=list)
 
     def training_layers(self) -> list[str]:
-        return ["batch norm"] * self.updates_statistics + ["dropout"] * bool(
-            self.dropout_modes & self.true_values
-        )
+        found = {"batch norm": self.updates_statistics, "dropout": self.dropout_modes & self.true_values}
+        return [layer for layer, is_training in found.items() if is_training]
 
     def add_graph(self, graph: Message) -> set[str]:
         """Returns the names of its weights."""
@@ -203,4 +202,5 @@ def _value(info: Message) -> Value:
 
 def _size(dimension: Message) -> int | None:
     """Some exporters write -1 for a size that may vary."""
-    return size if 0 < (size := dimension.integer(1)) < 1 << 63 else None
+    size = dimension.integer(1)
+    return size if 0 < size < 1 << 63 else None

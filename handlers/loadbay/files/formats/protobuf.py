@@ -60,7 +60,8 @@ class Message:
         return values[-1] if values else 0
 
     def text(self, number: int) -> str:
-        return str(parts[-1]) if (parts := self.parts(number)) else ""
+        parts = self.parts(number)
+        return str(parts[-1]) if parts else ""
 
     def __str__(self) -> str:
         if self.end - self.start > _MAX_TEXT_BYTES:

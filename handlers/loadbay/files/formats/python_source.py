@@ -26,7 +26,7 @@ class Source:
     names: frozenset[str]
 
     def lacks(self, name: str) -> bool:
-        """True only if the module also has no way to define names at run time."""
+        """Whether the module never uses this name, and has no way to define names at run time."""
         return self.names.isdisjoint({name, "*", "__getattr__", "globals", "exec", "setattr", "vars"})
 
     def mentions(self, *words: str) -> bool:

@@ -45,16 +45,17 @@ def in_exported_graph(graph: bytes) -> list[str]:
         with suppress(ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
             inputs, _ = json.JSONDecoder().raw_decode(graph[call.end() : call.end() + _LONGEST_CALL].decode())
             arguments = {_SYNONYMS.get(one["name"], one["name"]): _exported(one["arg"]) for one in inputs}
-            if _is_training(word := call[1].decode(), arguments):
+            word = call[1].decode()
+            if _is_training(word, arguments):
                 found.add(_OPERATORS[word][0])
     return sorted(found)
 
 
 def _is_training(word: str, arguments: Mapping[str, Any]) -> bool:
-    takes = _OPERATORS[word][1].split()
+    takes, rate = _OPERATORS[word][1].split(), arguments.get("p")
     return (
         ("train" not in takes or arguments.get("train") is True)
-        and ("p" not in takes or (isinstance(rate := arguments.get("p"), float) and rate > 0))
+        and ("p" not in takes or (isinstance(rate, float) and rate > 0))
         # A norm that keeps no running statistics uses the batch's in either mode.
         and ("running_mean" not in takes or arguments.get("running_mean") is not None)
     )

@@ -18,7 +18,7 @@ _MOST_TAR_BYTES = 64 << 20
 
 
 def with_module_found(failure: Failure, folder: Path) -> Failure:
-    """A failure for a missing module, with the zip or subfolder that holds it. Any other, as it is."""
+    """Reword a missing module's failure to name the zip or subfolder that holds it, if there is one."""
     if failure.kind is not Kind.DEPENDENCY_MISSING or not (module := failure.details.get("module")):
         return failure
     top = str(module).partition(".")[0]

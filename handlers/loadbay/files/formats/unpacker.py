@@ -6,17 +6,17 @@ import math
 import os
 import shutil
 import tarfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from errno import EDQUOT, ENOSPC
 from pathlib import Path, PurePosixPath
 from typing import IO
-from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from loadbay.failures import Failure, Kind, LoadError, human_bytes
 from loadbay.files.formats.identify import FAILED_TRANSFERS, by_first_bytes
 from loadbay.files.formats.sparse_copy import MAX_HEADER_BYTES, FileSlice, copy_without_weights, stored_member
+from loadbay.files.formats.zips import ZIP_ERRORS
 
 MAX_ENTRIES = 20_000
 MAX_INNER_ENTRIES = 200_000  # An existing archive may hold whole packages.
@@ -27,16 +27,7 @@ INFLATED_RATIO = 100
 
 _CHUNK = 1 << 20
 _SMALL_BYTES = 4 << 20
-_READ_ERRORS = (
-    BadZipFile,
-    tarfile.TarError,
-    zlib.error,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    OverflowError,
-    OSError,
-)
+_READ_ERRORS = (*ZIP_ERRORS, tarfile.TarError)
 _ENCRYPTED, _SIZE_FOLLOWS, _UTF8_NAME = 0x1, 0x8, 0x800
 
 
@@ -50,8 +41,8 @@ class _Gzip(gzip.GzipFile):
 class Unpacker:
     """Unpacks one archive into an empty folder. Methods raise `LoadError`.
 
-    TorchServe never opens an archive that `is_inner`, so its content tells its format, and not its name.
-    It was made for another handler, which may never miss a link that TorchServe unpacks as an empty file.
+    `is_inner` means an existing archive that a config names as a model. Its format is told from its content,
+    not its name. A link in it becomes an empty file, as under TorchServe, and is not refused.
     """
 
     def __init__(self, archive: Path, folder: Path, *, is_inner: bool = False) -> None:
@@ -79,7 +70,7 @@ class Unpacker:
                 self._untar(file)
 
     def unpack_small_files(self) -> set[Path]:
-        """Gives the large files, which have their size but no content."""
+        """Unpack the small files whole. Returns the large ones, which get their size but no content."""
         self._most_copied = _SMALL_BYTES
         self.unpack(weights=False)
         return self._hollow
@@ -98,9 +89,8 @@ class Unpacker:
             with self._archive.open("rb") as file:
                 yield file
         except PermissionError as error:
-            raise self._error(
-                Kind.PERMISSION_DENIED, "cannot be read", "Check its owner and mode."
-            ) from error
+            hint = "Check its owner and mode."
+            raise self._error(Kind.PERMISSION_DENIED, "cannot be read", hint) from error
         except _READ_ERRORS as error:
             if isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT):
                 hint = "Free some space, or point TMPDIR at a larger disk."
@@ -118,9 +108,8 @@ class Unpacker:
             stored = entry.compress_type == ZIP_STORED
             readable = not entry.flag_bits & _SIZE_FOLLOWS if stored else entry.compress_type == ZIP_DEFLATED
             if not readable or entry.flag_bits & _ENCRYPTED:
-                raise self._error(
-                    Kind.ARTIFACT_FORMAT, f"holds {entry.filename} in a form that Java cannot unzip"
-                )
+                problem = f"holds {entry.filename} in a form that Java cannot unzip"
+                raise self._error(Kind.ARTIFACT_FORMAT, problem)
             (path if entry.is_dir() else path.parent).mkdir(parents=True, exist_ok=True)
             if entry.is_dir():
                 continue

@@ -48,11 +48,10 @@ def damaged_record(path: Path) -> str | None:
         except ZIP_ERRORS:
             return DIRECTORY
         # torch can be told to write no CRCs, and then stores 0 in their place.
-        checked = (
-            record for record in archive.infolist() if record.CRC and not record.flag_bits & _ENCRYPTED
-        )
-        damaged = next((record for record in checked if not _matches_crc(archive, record)), None)
-        return None if damaged is None else damaged.filename or DIRECTORY
+        for record in archive.infolist():
+            if record.CRC and not record.flag_bits & _ENCRYPTED and not _matches_crc(archive, record):
+                return record.filename or DIRECTORY
+    return None
 
 
 def _matches_crc(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:

@@ -32,7 +32,8 @@ class Detokenizer:
 
     def add(self, token: int) -> None:
         self._undecoded.append(token)
-        if (piece := self._new_text()) and not piece.endswith(_INCOMPLETE):
+        piece = self._new_text()
+        if piece and not piece.endswith(_INCOMPLETE):
             self._context, self._undecoded = self._undecoded, []
             self._write(piece)
 
@@ -47,7 +48,7 @@ class Detokenizer:
 
     def _write(self, piece: str) -> None:
         tail = self._held + piece
-        if found := [(at + len(stop), at) for stop in self._stop if (at := tail.find(stop)) >= 0]:
+        if found := [(tail.find(stop) + len(stop), tail.find(stop)) for stop in self._stop if stop in tail]:
             end, start = min(found)
             self.text += tail[: end if self._keeps_stop else start]
             self._held, self.stopped = "", True

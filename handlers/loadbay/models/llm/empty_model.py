@@ -20,7 +20,8 @@ class DefaultDtype(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         is_float32 = isinstance(result, torch.Tensor) and result.dtype is torch.float32
         if not is_float32 or func is torch.Tensor.float or _decides_dtype([*args, *kwargs.values()]):
             return result
@@ -73,7 +74,8 @@ def compute_buffers(module: torch.nn.Module, owner: Any = None, *, saved_too: bo
     unsaved = buffers.keys() - (module.state_dict().keys() if buffers and not saved_too else set())
     for name in unsaved:
         setattr(module, name, torch.zeros_like(buffers[name], device="cpu"))
-    if found := bool(unsaved) or any(in_children):  # Some models fill a layer's buffer from its parent.
+    found = bool(unsaved) or any(in_children)  # Some models fill a layer's buffer from its parent.
+    if found:
         with torch.no_grad(), using_private("transformers", "PreTrainedModel._init_weights"):
             owner._init_weights(module)
     return found

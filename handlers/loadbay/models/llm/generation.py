@@ -43,9 +43,8 @@ class Logprob:
     def of(cls, token: int, logits: torch.Tensor, count: int) -> "Logprob":
         values = logits.log_softmax(0).clamp(min=_LEAST_LOGPROB)
         top = values.topk(min(count, len(values)))
-        return cls(
-            token, float(values[token]), dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-        )
+        likeliest = dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        return cls(token, float(values[token]), likeliest)
 
 
 class Generation:
@@ -59,14 +58,11 @@ class Generation:
         self.finish_reason: Literal["stop", "length"] | None = None
         self.error: BaseException | None = None
         self.logprobs: list[Logprob] = []
-        self._end_tokens = {
-            *prompt.sampling.stop_token_ids,
-            *(() if prompt.sampling.ignore_eos else end_tokens),
-        }
-        self._sampler = Sampler(prompt.sampling, prompt.tokens, self._end_tokens)
-        self._detokenizer = Detokenizer(
-            decode, prompt.tokens, prompt.sampling.stop, keeps_stop=prompt.sampling.include_stop_str_in_output
-        )
+        sampling = prompt.sampling
+        self._end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else end_tokens)}
+        self._sampler = Sampler(sampling, prompt.tokens, self._end_tokens)
+        keeps_stop = sampling.include_stop_str_in_output
+        self._detokenizer = Detokenizer(decode, prompt.tokens, sampling.stop, keeps_stop=keeps_stop)
 
     @property
     def text(self) -> str:

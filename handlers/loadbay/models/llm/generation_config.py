@@ -134,8 +134,7 @@ def _unknown(spec: ModelSpec, key: str) -> Failure:
 def _processor(key: str, value: Any, vocabulary: int, end_tokens: list[int]) -> LogitsProcessor:
     with importing:
         kind = getattr(import_transformers(), _PROCESSORS[key])
-    processor: LogitsProcessor = (
-        kind(value, end_tokens) if key in ("bad_words_ids", "min_length") else kind(value)
-    )
+    takes_end_tokens = key in ("bad_words_ids", "min_length")
+    processor: LogitsProcessor = kind(value, end_tokens) if takes_end_tokens else kind(value)
     processor(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, vocabulary))  # It checks its tokens now.
     return processor

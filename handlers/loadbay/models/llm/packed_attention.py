@@ -15,7 +15,7 @@ class Pack:
         self._sequences, self._counts = sequences, counts
         self._masks: dict[tuple[int, int, int | None], torch.Tensor] = {}
         self.layers: list[Hashable] = []
-        """Those that have attended so far."""
+        """The layers that have run their attention so far."""
 
     def attend(
         self,

@@ -63,7 +63,8 @@ class Prefixes:
                 del self.kept[source]
         excess = sum(one.capacity for one in self.kept.values()) - room
         while self.kept and (excess > 0 or len(self.kept) > _MOST_KEPT):
-            evicted.append(key := next(iter(self.kept)))
+            key = next(iter(self.kept))
+            evicted.append(key)
             excess -= self.kept.pop(key).capacity
         return evicted
 

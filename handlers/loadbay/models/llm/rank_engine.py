@@ -64,9 +64,8 @@ class RankEngine(Engine):
             self._channels.state.model.optimize()
             self._is_optimized = True
         except Untraceable as error:
-            log.warning(
-                "loadbay: %s runs without `optimize`, since it cannot be traced: %s", self._plan.name, error
-            )
+            name = self._plan.name
+            log.warning("loadbay: %s runs without `optimize`, since it cannot be traced: %s", name, error)
 
     def held(self) -> list[int]:
         return self._channels.call_together(_cached_tokens)

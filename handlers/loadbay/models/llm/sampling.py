@@ -68,7 +68,8 @@ class Sampler:
         if self._constraint:
             logits = self._constraint.masked(logits)
         # Where the settings rule out every token that the grammar allows, the grammar wins.
-        if (adjusted := self._adjusted(logits)) is not logits and adjusted.max().isfinite():
+        adjusted = self._adjusted(logits)
+        if adjusted is not logits and adjusted.max().isfinite():
             logits = adjusted
         token = int(logits.argmax()) if self._sampling.temperature < _GREEDY else self._draw(logits)
         self._chosen.append(token)

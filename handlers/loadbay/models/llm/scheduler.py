@@ -43,7 +43,7 @@ class _Running:
     generation: Generation
     cached: int = 0
     has_begun: bool = False
-    """The engine has been given its room."""
+    """Whether its room in the cache has been reserved."""
     suspect: bool = False
     """It was in a step that failed, so it runs alone until it has given another token."""
 
@@ -153,7 +153,8 @@ class Scheduler:
         room = self._room_beside(self._running.values())
         with self._lock:
             while self._waiting and len(self._running) < self._engine.max_sequences:
-                if (room := room - self._waiting[0].max_length) < 0:
+                room -= self._waiting[0].max_length
+                if room < 0:
                     return
                 self._running[next(self._keys)] = _Running(self._waiting.popleft())
 
@@ -234,8 +235,9 @@ class Scheduler:
             return [key]
         capacity = one.generation.max_length
         if capacity > 2 * one.cached:  # Worth a copy, to give back the room of an answer that ended early.
+            capacity = one.cached
             try:
-                self._engine.reserve(key, capacity := one.cached, key, one.cached)
+                self._engine.reserve(key, capacity, key, one.cached)
             except (LoadError, RuntimeError):  # The answer is whole, and only the prefix is lost.
                 return [key]
         return self._prefixes.add(key, Kept(one.generation.tokens[: one.cached], capacity, one.scope))

@@ -17,17 +17,8 @@ MAX_PATTERN_CHARACTERS = 1024
 _MAX_DEPTH = 100
 _EXACT = 2**53
 
-_COPIED = {
-    "type",
-    "required",
-    "format",
-    "minLength",
-    "maxLength",
-    "minItems",
-    "maxItems",
-    "minProperties",
-    "maxProperties",
-}
+_LENGTHS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
+_COPIED = {"type", "required", "format", *_LENGTHS}
 _EXACT_VALUES = {"const", "enum", "multipleOf"}
 _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 """Each with the direction in which it gets stricter."""
@@ -131,9 +122,8 @@ class _Rewriter:
         try:
             for step in steps:
                 has_own_id = has_own_id or self._has_own_id(found)
-                found = found[
-                    int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
+                key = int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")
+                found = found[key]
         except (LookupError, TypeError, ValueError):
             raise unsupported(f"it holds no {pointer}.") from None
         return found, has_own_id

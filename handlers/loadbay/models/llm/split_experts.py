@@ -11,7 +11,7 @@ from loadbay.models.ranks.rank_group import Place
 
 
 def expert_modules(module: torch.nn.Module) -> Iterator[Any]:
-    """Those that stack their experts' weights, and can skip the experts that another rank holds."""
+    """The modules that stack their experts' weights, and can skip the experts that another rank holds."""
     return (one for one in module.modules() if hasattr(one, "_is_expert_parallel"))
 
 
@@ -34,5 +34,6 @@ def _route_to_own(own: slice, experts: Any, arguments: tuple[torch.Tensor, ...])
 
 
 def _sum_over_ranks(experts: Any, arguments: object, output: torch.Tensor) -> torch.Tensor:
-    all_reduce(output := output.contiguous())
+    output = output.contiguous()
+    all_reduce(output)
     return output

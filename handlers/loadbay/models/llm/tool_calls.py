@@ -36,10 +36,8 @@ CALL_FORMATS = [
 def has_tagged_json_calls(response_template: dict[str, Any]) -> bool:
     """Whether a call is `CALL_TAG` and then the JSON that `Vocabulary.call_grammar` describes."""
     calls = response_template["fields"]["tool_calls"]
-    opening = calls.get("open") or calls.get("open_pattern")
-    return (
-        str(opening).removeprefix(r"\s*").removesuffix(r"\s*") == CALL_TAG and calls.get("content") == "json"
-    )
+    opening = str(calls.get("open") or calls.get("open_pattern")).removeprefix(r"\s*").removesuffix(r"\s*")
+    return opening == CALL_TAG and calls.get("content") == "json"
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ class ParsedCalls(Reader):
 
     def read(self, text: str, finish_reason: str | None) -> Iterator[Piece]:
         # The parser loses the events of a text in which it fails, so it gets one character at a time.
-        for character in [*text, *[""] * bool(finish_reason)]:
+        for character in [*text, ""] if finish_reason else text:  # The empty one ends the answer.
             self._unsent += character
             if self._parser is None:
                 continue
@@ -119,8 +117,9 @@ def _pieces(event: dict[str, Any]) -> Iterator[Piece]:
             for call in value if isinstance(value, list) else [value]:
                 match call:
                     case {"function": {"name": str(name), "arguments": dict(arguments)}}:
+                        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                         # `encode` fails on half of a surrogate pair, which JSON's escapes can spell.
-                        (name + (text := json.dumps(arguments, ensure_ascii=False, allow_nan=False))).encode()
+                        (name + text).encode()
                     case {"function": {"name": str(name), **others}} if name.isascii() and not others:
                         text = "{}"
                     case _:

@@ -108,9 +108,9 @@ def copy_weights(model: torch.nn.Module, plan: LoadPlan, device: torch.device) -
 
 
 def _like(empty: torch.Tensor, stored: torch.Tensor) -> torch.Tensor:
-    return (
-        torch.nn.Parameter(stored, False) if isinstance(empty, torch.nn.Parameter) else stored.to(empty.dtype)
-    )
+    if isinstance(empty, torch.nn.Parameter):
+        return torch.nn.Parameter(stored, False)
+    return stored.to(empty.dtype)
 
 
 def _fill(model: torch.nn.Module, filled: Mapping[torch.Tensor, torch.Tensor]) -> None:

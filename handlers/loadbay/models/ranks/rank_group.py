@@ -92,7 +92,8 @@ class RankGroup:
         job = self._collectives.submit(copy_context().run, self._run_timed, work)
         while not futures.wait([job], POLL_SECONDS).done:
             # The running job is timed, whoever sent it, so waiting behind other models' steps is no fault.
-            if (since := self._busy_since) is not None and time.monotonic() - since > self.step_timeout:
+            since = self._busy_since
+            if since is not None and time.monotonic() - since > self.step_timeout:
                 exit_all_ranks(f"the ranks did not finish a step in {self.step_timeout:g} s")
         return job.result()
 
@@ -111,7 +112,7 @@ RankGroup.current = RankGroup()
 
 
 def exit_all_ranks(reason: str) -> NoReturn:
-    """Exit without a reply, after which TorchServe would send the next request to ranks that are ending."""
+    """Exit without a reply, after which the frontend would send the next request to ranks that are ending."""
     log.error("loadbay: %s, so the worker restarts", reason)
     os._exit(1)
 
@@ -126,7 +127,6 @@ def exit_after_death_of(rank: int) -> NoReturn:
 
 def _is_same_user(peer: socket.socket) -> bool:
     """Messages are pickled, and an abstract socket has no file mode to keep other users out."""
-    _, user, _ = _CREDENTIALS.unpack(
-        peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    )
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
     return bool(user == os.geteuid())

@@ -38,7 +38,8 @@ def _error(found: Any, wanted: Any) -> float:
     finite = wanted.isfinite()
     if not torch.allclose(found[~finite], wanted[~finite], equal_nan=True):
         return math.inf
-    if torch.equal(found := found[finite], wanted := wanted[finite]):
+    found, wanted = found[finite], wanted[finite]
+    if torch.equal(found, wanted):
         return 0
     error = float((found - wanted).abs().max() / wanted.abs().max())
     return math.inf if math.isnan(error) else error

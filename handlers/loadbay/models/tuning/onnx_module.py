@@ -66,19 +66,21 @@ class OnnxModule:
         return getattr(self._original, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shapes = _shapes(call := (args, kwargs))
+        call = (args, kwargs)
+        shapes = _shapes(call)
         if shapes and self._agrees.get(shapes):
             with suppress(RuntimeError):  # The original then answers, or refuses in its own words.
                 output = self._graph(*args, **kwargs)
                 if all(map(_is_finite, tensors_in(output))):
                     return output
         elif shapes and shapes not in self._agrees and len(self._agrees) < _MOST_SHAPES:
-            self.compare(Sample(call, output := run(self._original, call)))
+            output = run(self._original, call)
+            self.compare(Sample(call, output))
             return output
         return self._original(*args, **kwargs)
 
     def compare(self, sample: Sample) -> bool:
-        """Whether the graph agrees on this sample and on noise. That settles who serves its shapes."""
+        """Whether the graph agrees on this sample and on noise. If so, it serves calls of these shapes."""
         agrees = False
         with suppress(RuntimeError):
             samples = [sample, *with_noise(self._original, sample)]

@@ -35,7 +35,7 @@ _FLOAT32, _INT32, _INT64, _BOOL = 1, 6, 7, 9  # ONNX's numbers for them
 
 
 def doubtful_operator(file: Path) -> str | None:
-    """The first that is not known to keep its meaning where it stands."""
+    """The graph's first operator that is not known to keep its meaning where it stands."""
     import onnx
 
     typed = file.with_name("typed.onnx")
@@ -46,9 +46,8 @@ def doubtful_operator(file: Path) -> str | None:
     inputs = {one.name for one in graph.input} - {one.name for one in graph.initializer}
     values.of_request |= inputs
     values.rounded |= {one.name for one in graph.input if one.type.tensor_type.elem_type == _FLOAT32}
-    values.not_negative |= (
-        inputs - values.rounded
-    )  # The original answers any request with a negative integer.
+    # The original answers any request with a negative integer.
+    values.not_negative |= inputs - values.rounded
     return next(values.doubtful_in(graph), None)
 
 

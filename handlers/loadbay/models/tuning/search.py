@@ -143,9 +143,8 @@ def _judge(
             return TuningResult(**fields, reason="Its answers differ from the original's.")
         gain = round(speedup(module, original, request), 2)
     except (RuntimeError, torch.jit.Error) as fault:
-        return TuningResult(
-            **fields, reason=f"It fails on an input that the original takes: {last_line(fault)}"
-        )
+        reason = f"It fails on an input that the original takes: {last_line(fault)}"
+        return TuningResult(**fields, reason=reason)
     if gain < _MIN_SPEEDUP:
         return TuningResult(**fields, speedup=gain, reason="It is no faster than the original.")
     return TuningResult(**fields, speedup=gain, kept=True)

@@ -79,7 +79,8 @@ def _best(
     last_start: float,
 ) -> tuple[Any, TuningResult]:
     entry = CacheEntry(spec, source, samples)
-    if (result := entry.result()) and not (result.untried and can_export()):
+    result = entry.result()
+    if result and not (result.untried and can_export()):
         module = _from_cache(entry, result, original, samples) if result.kept else original
         if module is not None:
             return module, result
@@ -88,7 +89,8 @@ def _best(
     if (needed := _COPIES * weight_bytes(original)) > free_memory().free:
         return original, TuningResult(reason=f"Tuning needs {human_bytes(needed)} of free memory.")
     with TemporaryDirectory(prefix="loadbay-onnx-") as name:
-        result = search(spec, original, samples, request, folder := Path(name), last_start)
+        folder = Path(name)
+        result = search(spec, original, samples, request, folder, last_start)
         if result.kept and result.steps == ONNX_STEPS:
             entry.store(result, graph_folder=folder)
             return _onnx_module(folder, original, samples), result

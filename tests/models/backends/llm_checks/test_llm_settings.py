@@ -77,7 +77,7 @@ def test_faults_in_the_example_are_at_its_own_lines(llm, length):
         ("ds_config: {dtype: bf16}, dtype: float32", {}, "config_invalid", "Keep one"),
         ("ds_config: {max_tokens: 5, max_out_tokens: 6}", {}, "config_invalid", "two names"),
         ("ds_config: gone.json", {}, "artifact_missing", "does not exist"),
-        ("ds_config: {tp: {tp_size: 4}}", {"ranks": 2}, "parallelism", "is 4, but TorchServe starts 2"),
+        ("ds_config: {tp: {tp_size: 4}}", {"ranks": 2}, "parallelism", "is 4, but a worker has 2"),
         ("", {"head": "torchrun: {nproc-per-node: 2}"}, "parallelism", "starts one process"),
         ("", {"head": "parallelType: pp"}, "parallelism", "must be tp"),
         ("max_length: 300", {}, "config_invalid", "256 positions"),

@@ -22,13 +22,13 @@ def find_checkpoint(spec: ModelSpec, folder: Path) -> Checkpoint:
         return derive_checkpoint(folder)
     for path in (spec.folder / spec.checkpoint, folder / spec.checkpoint):
         if os.path.lexists(path):
-            return read_checkpoint(path, folder, spec.deployment.ranks)
+            return read_checkpoint(path, folder)
     message = f"{spec.checkpoint} does not exist."
     hint = f"Add it to the archive, {_OR_REMOVE}."
     raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint=hint, where=spec.where("checkpoint")))
 
 
-def read_checkpoint(path: Path, folder: Path, ranks: int) -> Checkpoint:
+def read_checkpoint(path: Path, folder: Path) -> Checkpoint:
     """Names are relative to `base_dir`, or else to the model's folder or the file's own."""
     file = read_json(path)
     failures = list(_key_problems(file))
@@ -38,9 +38,8 @@ def read_checkpoint(path: Path, folder: Path, ranks: int) -> Checkpoint:
     if not (split and are_file_names(split) and are_file_names(whole) and are_file_names([base_dir or "."])):
         if split == []:
             message = "`checkpoints` is empty, so every weight would be left unset."
-            failures.append(
-                _at(file, "checkpoints", message, f"List the shards, {_OR_REMOVE}.", Kind.META_TENSOR)
-            )
+            hint = f"List the shards, {_OR_REMOVE}."
+            failures.append(_at(file, "checkpoints", message, hint, Kind.META_TENSOR))
         elif not are_file_names([base_dir or "."]):
             failures.append(_at(file, "base_dir", "`base_dir` should be a folder's name, in quotes.", None))
         elif "checkpoints" in file.data:
@@ -58,15 +57,16 @@ def read_checkpoint(path: Path, folder: Path, ranks: int) -> Checkpoint:
         repeats[name] += 1
         if shards.setdefault(str(shard.path), shard) is not shard:
             hint = "Remove the repeat. It may stand where another shard was meant."
-            failures.append(
-                Failure(Kind.CONFIG_INVALID, f"{name} is listed twice.", hint=hint, where=shard.where)
-            )
+            message = f"{name} is listed twice."
+            failures.append(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=shard.where))
 
-    if_split = tuple(_split_problems(file, len(split), ranks))
+    message = "These files are split by rank, and nothing could prove that they fill the model."
+    hint = "List the model's own shards: each rank reads only its slices of them."
+    split_by_rank = _at(file, "checkpoints", message, hint, Kind.ARTIFACT_FORMAT)
     if isinstance(listing, dict):
-        raise LoadError(*failures, *if_split)
+        raise LoadError(*failures, split_by_rank)
     # Users also write "tp" above a list of whole shards, so only the files' tensors can show a split.
-    causes = if_split if file.data.get("parallelization", "pp") != "pp" else ()
+    causes = (split_by_rank,) if file.data.get("parallelization", "pp") != "pp" else ()
     return Checkpoint(tuple(shards.values()), file.where("checkpoints"), tuple(failures), causes)
 
 
@@ -74,29 +74,14 @@ def _key_problems(file: JsonFile) -> Iterator[Failure]:
     for key, example in _REQUIRED.items():
         if key not in file.data:
             yield _at(file, "", f"`{key}` is missing.", f'Add "{key}": {example}.')
-    if str(kind := file.data.get("type", "ds_model")).lower() not in ("ds_model", "bloom"):
-        message = f"`type` should be ds_model or bloom, not `{str(kind)[:80]}`."
+    kind = str(file.data.get("type", "ds_model"))
+    if kind.lower() not in ("ds_model", "bloom"):
+        message = f"`type` should be ds_model or bloom, not `{kind[:80]}`."
         yield _at(file, "type", message, 'Write "ds_model", which suits any Hugging Face model.')
     for key in list(file.data)[:100]:
         if key not in _KEYS:
             message = f"DeepSpeed ignores `{key[:80]}`.{did_you_mean(key, _KEYS)}"
             yield Failure(Kind.CONFIG_INVALID, message, severity="warning", where=file.where(key))
-
-
-def _split_problems(file: JsonFile, count: int, ranks: int) -> Iterator[Failure]:
-    key = next((key for key in ("mp_size", "tp_size") if key in file.data), "checkpoints")
-    size = count if key == "checkpoints" else file.data[key]
-    message = "These files are split by rank, and nothing could prove that they fill the model."
-    hint = "List the model's own shards: each rank reads only its slices of them."
-    yield _at(file, "checkpoints", message, hint, Kind.ARTIFACT_FORMAT)
-    if type(size) is not int or size < 1:
-        yield _at(file, key, f"`{key}` should be a whole number of ranks.", None)
-    elif count % size:
-        message = f"{count} files cannot be split for {size} ranks: DeepSpeed would silently skip some."
-        yield _at(file, key, message, f"List every rank's files, or correct `{key}`.", Kind.PARALLELISM)
-    elif size % ranks:
-        message = f"The files are split for {size} ranks, which the worker's {ranks} cannot share evenly."
-        yield _at(file, key, message, f"Set `nproc-per-node` to {size}.", Kind.PARALLELISM)
 
 
 def _at(

@@ -60,9 +60,8 @@ def can_share_memory(state: RankState) -> bool:
     except LoadError:
         raise
     except Exception as error:  # a compiler can fail in any way
-        log.warning(
-            "loadbay: the ranks will use gloo, which is slower than shared memory: %s", summary(error)
-        )
+        cause = summary(error)
+        log.warning("loadbay: the ranks will use gloo, which is slower than shared memory: %s", cause)
         return False
     return True
 

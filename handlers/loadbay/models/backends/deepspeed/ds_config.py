@@ -15,18 +15,14 @@ _ALIASES = {
     "kernel_inject": "replace_with_kernel_inject",
     "tp": "tensor_parallel",
     "tm": "triangular_masking",
-}
-_ALIASES |= {
     "max_tokens": "max_out_tokens",
     "min_tokens": "min_out_tokens",
     "ckpt_config": "checkpoint_config",
 }
 _TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(
-        ["replace_with_kernel_inject", "enable_cuda_graph", "use_triton", "return_tuple"], (bool,)
-    ),
+    **dict.fromkeys(["replace_with_kernel_inject", "enable_cuda_graph", "use_triton"], (bool,)),
     **dict.fromkeys(["triton_autotune", "triangular_masking", "keep_module_on_host"], (bool,)),
-    **dict.fromkeys(["set_empty_params", "transposed_mode"], (bool,)),
+    **dict.fromkeys(["return_tuple", "set_empty_params", "transposed_mode"], (bool,)),
     **dict.fromkeys(["max_out_tokens", "min_out_tokens", "mp_size", "training_mp_size", "ep_size"], (int,)),
     **dict.fromkeys(["tensor_parallel", "zero", "quant", "checkpoint_config", "config"], (dict,)),
     **dict.fromkeys(["dtype", "replace_method", "save_mp_checkpoint_path", "moe_type"], (str,)),
@@ -50,13 +46,10 @@ _HINTS_FOR_REFUSED_KEYS = {
         "This is a key for training. Remove it; the precision is set by `dtype`.",
     ),
 }
-_DTYPES = {"float32": "float32", "fp32": "float32", "float": "float32", "bfloat16": "bfloat16"}
-_DTYPES |= {
-    "bf16": "bfloat16",
-    "bfloat": "bfloat16",
-    "float16": "float16",
-    "fp16": "float16",
-    "half": "float16",
+_DTYPES = {
+    **dict.fromkeys(["float32", "fp32", "float"], "float32"),
+    **dict.fromkeys(["bfloat16", "bf16", "bfloat"], "bfloat16"),
+    **dict.fromkeys(["float16", "fp16", "half"], "float16"),
 }
 
 Where = Callable[[str], str | None]
@@ -81,11 +74,8 @@ def read_ds_config(spec: ModelSpec) -> DsConfig:
     for key, typed, value in _flattened(data):
         places[key] = where(typed)
         if problem := _problem(key, value, valid):
-            failures.append(
-                Failure(
-                    Kind.CONFIG_INVALID, problem, hint=_HINTS_FOR_REFUSED_KEYS.get(key), where=places[key]
-                )
-            )
+            hint = _HINTS_FOR_REFUSED_KEYS.get(key)
+            failures.append(Failure(Kind.CONFIG_INVALID, problem, hint=hint, where=places[key]))
         else:
             valid[key] = value
 
@@ -96,9 +86,7 @@ def read_ds_config(spec: ModelSpec) -> DsConfig:
     ranks = spec.deployment.ranks
     for key in ("tensor_parallel.tp_size", "mp_size"):
         if (size := valid.pop(key, ranks)) != ranks:
-            message = (
-                f"`{key}` is {size}, but TorchServe starts {ranks} rank{'s' * (ranks > 1)} for a worker."
-            )
+            message = f"`{key}` is {size}, but a worker has {ranks} {'ranks' if ranks > 1 else 'rank'}."
             hint = f"Remove it, or set `parallelType: tp` and `torchrun: {{nproc-per-node: {size}}}`."
             failures.append(Failure(Kind.PARALLELISM, message, hint=hint, where=places[key]))
     if not valid.pop("tensor_parallel.enabled", True) and ranks > 1:
@@ -132,9 +120,9 @@ def _flattened(data: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     for typed, value in data.items():
         key = _ALIASES.get(typed, typed)
         if key == "tensor_parallel" and isinstance(value, dict):
-            yield from (
-                (f"{key}.{inner}", str(inner), item) for inner, item in value.items() if item != "auto"
-            )
+            for inner, item in value.items():
+                if item != "auto":
+                    yield f"{key}.{inner}", str(inner), item
         elif key not in _TYPES or value not in (None, "auto"):
             yield key, typed, value
 

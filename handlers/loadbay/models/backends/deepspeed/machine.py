@@ -27,43 +27,44 @@ def check_cpu(spec: ModelSpec, settings: DsConfig, ranks: int) -> Iterator[Failu
     if ranks == 1:
         return
     where, slower = spec.document.where("torchrun"), "so the ranks will use gloo, at about half the speed"
-    if lacking := _lacking_tools():
+    if lacking := _missing_tools():
         message = f"DeepSpeed's shared-memory all-reduce cannot be built without {listed(lacking)}, {slower}."
         hint = f"Install what is missing, to build the op {SHM_OP}. {_NO_OTHER_OP}"
         yield Failure(Kind.DEPENDENCY_MISSING, message, severity="warning", hint=hint, where=where)
-    yield from _shared_memory(ranks, slower, where)
+    yield from _check_shared_memory(ranks, slower, where)
 
 
 def check_gpus(spec: ModelSpec, settings: DsConfig, ranks: int) -> Iterator[Failure]:
-    """TorchServe needs a GPU for each of a worker's ranks, even if the model is split over fewer `ranks`."""
+    """A worker needs a GPU for each of its ranks, even if the model is split over fewer `ranks`."""
     document, needed, ids = spec.document, spec.deployment.ranks, spec.deployment.gpu_ids
     if (visible := visible_count()) is None:  # Only torch can say, at the load.
         return
     gpus = usable_gpus(ids)
     if len(gpus) < needed:
         found = f"{len(gpus) or 'none'} can be used here{' of `deviceIds`' if ids and gpus else ''}"
-        message = f"The worker needs {needed} GPU{'s' * (needed > 1)}, one for each rank, and {found}."
-        hint = (
-            "Lower `nproc-per-node`, or give it more."
-            if gpus
-            else "Check `nvidia-smi`, or set `device: cpu`."
+        message = (
+            f"The worker needs {needed} {'GPUs' if needed > 1 else 'GPU'}, one for each rank, and {found}."
         )
+        hint = "Check `nvidia-smi`, or set `device: cpu`."
+        if gpus:
+            hint = "Lower `nproc-per-node`, or give it more."
         asked = document.where("deviceType") if spec.wanted_device == "auto" else spec.device_where
         where = document.where("deviceIds") if ids and gpus else asked
         yield Failure(Kind.DEVICE_UNAVAILABLE, message, hint=hint, where=where)
     if not gpus:
         return
     yield from absent_gpu(spec, visible)
-    if settings.dtype == "bfloat16" and (least := min(gpu.capability for gpu in gpus)) < 8:
+    least = min(gpu.capability for gpu in gpus)
+    if settings.dtype == "bfloat16" and least < 8:
         message = f"bfloat16 needs a GPU of compute capability 8.0, and one here has {least}."
         where = spec.where("dtype") if spec.dtype else settings.where("dtype")
         yield Failure(Kind.DEVICE_UNAVAILABLE, message, hint="Set `dtype` to float16.", where=where)
     if ranks > 1:
-        yield from _shared_memory(ranks, "so NCCL may fail to start", document.where("torchrun"))
+        yield from _check_shared_memory(ranks, "so NCCL may fail to start", document.where("torchrun"))
 
 
 def _check_float16(where: str | None) -> Iterator[Failure]:
-    """By the same test as DeepSpeed's."""
+    """Whether this CPU runs float16, by the same test as DeepSpeed's."""
     import torch
 
     try:
@@ -77,7 +78,7 @@ def _check_float16(where: str | None) -> Iterator[Failure]:
         yield Failure(Kind.DEVICE_UNAVAILABLE, message, hint=hint, where=where)
 
 
-def _lacking_tools() -> list[str]:
+def _missing_tools() -> list[str]:
     """The missing tools that a build of the op needs. None are needed if DeepSpeed came with it built."""
     package = find_spec("deepspeed")
     if package and package.origin and any(Path(package.origin).parent.glob(f"ops/**/{SHM_OP}_op*.so")):
@@ -88,7 +89,7 @@ def _lacking_tools() -> list[str]:
     return [name for name, program in found.items() if not program]
 
 
-def _shared_memory(ranks: int, outcome: str, where: str | None) -> Iterator[Failure]:
+def _check_shared_memory(ranks: int, outcome: str, where: str | None) -> Iterator[Failure]:
     free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
     if free < (wanted := ranks * RANK_SHARED_BYTES):
         yield Failure(

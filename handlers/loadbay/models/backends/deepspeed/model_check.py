@@ -31,15 +31,15 @@ class CheckedModel:
 
 def check_model(spec: ModelSpec, *, download: bool = False) -> CheckedModel:
     settings = read_ds_config(spec)
-    of_files: list[Failure] = []
+    file_failures: list[Failure] = []
     plan = None
     try:
-        plan = _make_plan(spec, find_folders(spec, download=download), settings, of_files)
+        plan = _make_plan(spec, find_folders(spec, download=download), settings, file_failures)
     except LoadError as error:
-        of_files += error.failures
+        file_failures += error.failures
     check_machine = check_gpus if on_gpu(spec) else check_cpu
-    of_machine = check_machine(spec, settings, plan.ranks if plan else spec.deployment.ranks)
-    failures = [*settings.failures, *spec.deployment.rank_failures, *of_machine, *of_files]
+    host_failures = check_machine(spec, settings, plan.ranks if plan else spec.deployment.ranks)
+    failures = [*settings.failures, *spec.deployment.rank_failures, *host_failures, *file_failures]
     failures = [replace(f, model=spec.name, where=f.where or spec.where("path")) for f in failures]
     return CheckedModel(failures, None if errors(failures) else plan)
 
@@ -74,8 +74,8 @@ def _make_plan(spec: ModelSpec, folders: Folders, settings: DsConfig, failures: 
     failures += check_tokenizer(spec, tokenizer, architecture.number("vocab_size"))
     failures += check_custom_code(spec, folder, tokenizer)
     failures += _check_generation_config(spec, folder, architecture)
-    weights, of_weights = find_sources(spec, folder, architecture, checkpoint)
-    failures += of_weights
+    weights, weight_failures = find_sources(spec, folder, architecture, checkpoint)
+    failures += weight_failures
     proof, sizes = proof_for(spec, architecture, settings), measure(spec, architecture, settings)
     failures += check_split(spec, architecture, proof)
     failures += check_lengths(spec, architecture, sizes)

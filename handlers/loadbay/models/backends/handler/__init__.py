@@ -95,12 +95,11 @@ class Handler(Backend):
 
 
 def _located(failure: Failure, spec: ModelSpec) -> Failure:
-    """At the entry's line. The message names the archive, and the place inside it."""
+    """Move a failure to the entry's line. Its message names the archive, and the place inside it."""
     if failure.model:
         failure = replace(failure, where=None)
     places = [None if spec.handler else spec.path, failure.where]
     inside = ", ".join(place for place in places if place and Path(place).name not in failure.message)
     message = f"{inside}: {failure.message}" if inside else failure.message
-    return replace(
-        failure, message=message, model=spec.name, where=spec.where("handler" if spec.handler else "path")
-    )
+    where = spec.where("handler" if spec.handler else "path")
+    return replace(failure, message=message, model=spec.name, where=where)

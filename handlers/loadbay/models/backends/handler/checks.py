@@ -59,44 +59,44 @@ def check_entry(spec: ModelSpec) -> Iterator[Failure]:
 
 
 def _check_folder(spec: ModelSpec, folder: Path, hollow: set[Path]) -> Iterator[Failure]:
-    """`hollow` files are there, but their content is not."""
+    """The `hollow` files were unpacked with their size, but without their content."""
     manifest = read_manifest_file(folder)
     described = model_section(manifest)
-    if problems := list(_manifest(folder, manifest.get("runtime", "python"), described)):
+    if problems := list(_check_manifest(folder, manifest.get("runtime", "python"), described)):
         yield from problems
         return
     settings = read_settings(folder, described)
-    yield from _not_hosted(settings)
-    yield from _timeout(spec, settings)
+    yield from _check_hosting(settings)
+    yield from _check_timeout(spec, settings)
     requirements = described.get("requirementsFile")
     if not requirements and spec.install_requirements and _is_file(folder / "requirements.txt"):
         requirements = "requirements.txt"  # Loose files have no manifest to name it.
     installs = bool(requirements and installs_requirements(spec))
     if requirements and _is_file(folder / requirements):
-        yield from _requirements(folder / requirements, installs)
+        yield from _check_requirements(folder / requirements, installs)
     elif installs:
-        yield _absent("requirementsFile", described)
+        yield _missing_file("requirementsFile", described)
 
     handler = described["handler"]
     module = handler_module(handler)
     if home := next((one for one in handler_folders(handler, folder) if locate(module, one)), None):
         source = read_source(module, home)
         if source:
-            yield from _entry_point(handler, source, home)
-        for key, failure in _model_files(spec, folder, described, hollow):
+            yield from _check_entry_point(handler, source, home)
+        for key, failure in _check_model_files(spec, folder, described, hollow):
             if not _is_placeholder(folder / described[key]) or _may_open(source, key, described[key]):
                 yield replace(failure, severity="warning")
     elif locate(f"ts.torch_handler.{handler}", folder):
         for package in () if installs else _BUILT_IN_NEEDS.get(handler, ()):
             if not locate(package.partition(".")[0], folder):
-                yield _missing(package, f"TorchServe's handler {handler} needs {package}")
-        yield from (failure for _, failure in _model_files(spec, folder, described, hollow))
+                yield _missing_package(package, f"TorchServe's handler {handler} needs {package}")
+        yield from (failure for _, failure in _check_model_files(spec, folder, described, hollow))
     elif not installs:
         message = f"The handler {handler} is neither among the model's files nor one of TorchServe's own."
         yield Failure(Kind.ARTIFACT_MISSING, message, hint="Correct its name, or add its file.")
 
 
-def _manifest(folder: Path, runtime: object, described: Mapping[str, str]) -> Iterator[Failure]:
+def _check_manifest(folder: Path, runtime: object, described: Mapping[str, str]) -> Iterator[Failure]:
     """TorchServe needs no name or version in it, and opens none of its files but the config."""
     if runtime == "LSP":
         message = "Its runtime is LSP, and a Python worker cannot host TorchServe's C++ one."
@@ -108,10 +108,10 @@ def _manifest(folder: Path, runtime: object, described: Mapping[str, str]) -> It
         hint = "Give the model's entry a `handler`: the one that the archive was registered with."
         yield Failure(Kind.CONFIG_INVALID, "The manifest has no `handler`.", hint=hint, where=MANIFEST)
     if "configFile" in described and not _is_file(folder / described["configFile"]):
-        yield _absent("configFile", described)
+        yield _missing_file("configFile", described)
 
 
-def _not_hosted(settings: Document) -> Iterator[Failure]:
+def _check_hosting(settings: Document) -> Iterator[Failure]:
     is_parallel = settings.top_level("parallelType", "").lower() in _PARALLEL_TYPES
     for key, reason in _NOT_HOSTED.items():
         is_set = is_parallel if key == "parallelType" else settings.top_level(key, False)
@@ -120,7 +120,7 @@ def _not_hosted(settings: Document) -> Iterator[Failure]:
             yield Failure(Kind.CONFIG_INVALID, message, hint=_ON_ITS_OWN, where=settings.where(key))
 
 
-def _timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
+def _check_timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
     own = settings.top_level("responseTimeout", 0)
     if not spec.timeout and own > spec.deployment.response_timeout:
         message = f"Its `responseTimeout` of {own} s is longer than the worker's, which now limits its calls."
@@ -128,7 +128,7 @@ def _timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
         yield Failure(Kind.CONFIG_INVALID, message, severity="warning", hint=hint, where=where)
 
 
-def _entry_point(handler: str, source: Source, folder: Path) -> Iterator[Failure]:
+def _check_entry_point(handler: str, source: Source, folder: Path) -> Iterator[Failure]:
     module = handler_module(handler)
     if _runs_loadbay(module, source, folder):
         message = "It is a loadbay archive itself, and archives do not nest."
@@ -146,7 +146,7 @@ def _runs_loadbay(module: str, source: Source, folder: Path) -> bool:
     return "loadbay" in source.names
 
 
-def _model_files(
+def _check_model_files(
     spec: ModelSpec, folder: Path, described: Mapping[str, str], hollow: set[Path]
 ) -> Iterator[tuple[str, Failure]]:
     """What would stop `BaseHandler.initialize`, each with its key in the manifest."""
@@ -156,7 +156,7 @@ def _model_files(
             continue
         try:
             if not os.path.exists(folder / name):  # noqa: PTH110 (pathlib raises for a name that is too long)
-                yield key, _absent(key, described)
+                yield key, _missing_file(key, described)
             elif key == "serializedFile":
                 sound_format(spec, folder / name, name)
             elif locate(handler_module(name), folder):
@@ -177,7 +177,7 @@ def _may_open(source: Source | None, key: str, name: str) -> bool:
     return "ts" in source.names and source.inherits("initialize")
 
 
-def _requirements(file: Path, installs: bool) -> Iterator[Failure]:
+def _check_requirements(file: Path, installs: bool) -> Iterator[Failure]:
     """These are warnings: TorchServe ignores the list by default, and a handler may not import all of it."""
     for number, written in numbered_lines(file):
         line = re.sub(r"(^|\s+)--.*", "", written)
@@ -195,7 +195,7 @@ def _requirements(file: Path, installs: bool) -> Iterator[Failure]:
         hint = "If its handler imports that, install it, or add `install_requirements: true` to its entry."
         if not version:
             yield replace(
-                _missing(needed.name, f"It requires {needed}", where), severity="warning", hint=hint
+                _missing_package(needed.name, f"It requires {needed}", where), severity="warning", hint=hint
             )
         elif not needed.specifier.contains(version, prereleases=True):
             message = f"It requires {needed}, and runs on the installed {version}."
@@ -217,16 +217,12 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (pathlib raises for a name that is too long)
 
 
-def _absent(key: str, described: Mapping[str, str]) -> Failure:
+def _missing_file(key: str, described: Mapping[str, str]) -> Failure:
     message = f"The manifest's `{key}`, {described[key]}, is not in the archive."
     return Failure(Kind.ARTIFACT_MISSING, message, hint="Pack the archive again with it.", where=MANIFEST)
 
 
-def _missing(package: str, need: str, where: str | None = None) -> Failure:
-    return Failure(
-        Kind.DEPENDENCY_MISSING,
-        f"{need}, which is not installed.",
-        hint=f"Run `pip install {package}` in the server's environment.",
-        where=where,
-        details={"module": package},
-    )
+def _missing_package(package: str, need: str, where: str | None = None) -> Failure:
+    message = f"{need}, which is not installed."
+    hint = f"Run `pip install {package}` in the server's environment."
+    return Failure(Kind.DEPENDENCY_MISSING, message, hint=hint, where=where, details={"module": package})

@@ -35,6 +35,7 @@ _HOSTS_OWN = re.compile(
 )
 # These would show pip packages that the environment lacks, or send it to another folder.
 _HIDDEN_FROM_PIP = {"PYTHONPATH", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON"}
+_QUIET = ("--no-color", "--progress-bar=off", "--disable-pip-version-check", "--no-warn-script-location")
 
 
 def environment_for(requirements: Path, deadline: float) -> Path:
@@ -44,7 +45,7 @@ def environment_for(requirements: Path, deadline: float) -> Path:
         folder = cache_dir("environments").absolute() / _key(lines, requirements.parent)
         if not (folder / "whole").exists():
             report_progress(packages_collected=0)
-            with _turn(folder, requirements, deadline) as lock:
+            with _locked(folder, requirements, deadline) as lock:
                 if not (folder / "whole").exists():
                     _build(folder, lines, requirements, deadline, lock)
             report_progress(packages_collected=None)
@@ -75,7 +76,7 @@ def _key(lines: list[Line], archive: Path) -> str:
 
 
 @contextmanager
-def _turn(folder: Path, requirements: Path, deadline: float) -> Iterator[int]:
+def _locked(folder: Path, requirements: Path, deadline: float) -> Iterator[int]:
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("ab") as lock:
         while True:
@@ -138,16 +139,10 @@ def _write(file: Path, lines: Iterable[str]) -> Path:
 
 def _pip(folder: Path, arguments: list[str], requirements: Path, deadline: float, lock: int) -> None:
     command = [str(folder / "bin" / "python"), "-I", "-m", "pip", "install", "--no-input", "--no-user"]
-    command += [
-        "--no-color",
-        "--progress-bar=off",
-        "--disable-pip-version-check",
-        "--no-warn-script-location",
-    ]
     output: list[str] = []
     collected = 0
     with subprocess.Popen(
-        [*command, *arguments],
+        [*command, *_QUIET, *arguments],
         cwd=requirements.parent,
         env={name: value for name, value in os.environ.items() if name not in _HIDDEN_FROM_PIP},
         stdin=subprocess.DEVNULL,
@@ -155,9 +150,8 @@ def _pip(folder: Path, arguments: list[str], requirements: Path, deadline: float
         stderr=subprocess.STDOUT,
         errors="replace",
         start_new_session=True,
-        pass_fds=[
-            lock
-        ],  # If this process is killed, pip keeps the turn until its next line of output ends it.
+        # If this process is killed, pip keeps the lock until its next line of output ends it.
+        pass_fds=[lock],
     ) as pip:
 
         def kill() -> None:

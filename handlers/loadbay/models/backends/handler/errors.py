@@ -15,6 +15,5 @@ def refusal_answer(error: BaseException) -> Answer | None:
     status = int(error.error_code) if is_status(error.error_code) else 500
     message = str(error.message).encode(errors="backslashreplace").decode()
     content = {"code": status, "type": "InternalServerException", "message": message}
-    return Answer(
-        orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE), status=status
-    )
+    body = orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+    return Answer(body, status=status)

@@ -25,7 +25,7 @@ _OPTIONS_FILE = "loadbay-options.yaml"
 
 
 def is_archive(path: Path) -> bool:
-    """Packed or not. A damaged or missing file counts by its name, so that it is reported as an archive."""
+    """Whether it is a packed or unpacked archive. A file counts by its name, even if damaged or missing."""
     return path.name.lower().endswith(_ARCHIVE_SUFFIXES) or os.path.lexists(top_of(path) / "MAR-INF")
 
 
@@ -39,7 +39,7 @@ def top_of(folder: Path) -> Path:
 
 
 def is_packed(spec: ModelSpec) -> bool:
-    """With a `handler`, any other file is the weights."""
+    """Whether `path` is an archive file. With a `handler`, a file of another name holds the weights."""
     return bool(spec.file and spec.file.is_file() and (is_archive(spec.file) or not spec.handler))
 
 
@@ -78,7 +78,7 @@ def describe_archive(path: Path) -> Described:
 
 
 def describe_entry(spec: ModelSpec) -> Described:
-    """With its `options` applied. Loose files count as an archive of version 1.0."""
+    """Describes the entry's archive, with its `options` applied. Loose files count as an archive of version 1.0."""
     if spec.file and (is_packed(spec) or is_archive(spec.file)):
         described = describe_archive(spec.file)
     else:
@@ -107,17 +107,16 @@ def _describe_folder(folder: Path, file_name: str = "") -> Described:
 
 
 def _size(path: Path) -> int:
-    return sum(
-        file.stat().st_size for file in (files_under(path) if path.is_dir() else [path]) if file.exists()
-    )
+    files = files_under(path) if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.exists())
 
 
 def read_settings(folder: Path, described: Mapping[str, str]) -> Document:
     """The handler's own YAML file."""
     name = described.get("configFile")
-    return (
-        read_document(folder / name) if name and has_file(folder, name) else Document(folder / _OPTIONS_FILE)
-    )
+    if name and has_file(folder, name):
+        return read_document(folder / name)
+    return Document(folder / _OPTIONS_FILE)
 
 
 def _apply_entry(spec: ModelSpec, folder: Path) -> None:
@@ -131,13 +130,11 @@ def _apply_entry(spec: ModelSpec, folder: Path) -> None:
         files = {"path": spec.file, **files}
     if spec.handler:
         name, colon, function = spec.handler.partition(":")
-        described["handler"] = (
-            (_link(files["handler"], folder) if "handler" in files else name) + colon + function
-        )
+        linked = _link(files["handler"], folder) if "handler" in files else name
+        described["handler"] = linked + colon + function
     if spec.model_file:
-        described["modelFile"] = (
-            _link(files["model_file"], folder) if "model_file" in files else spec.model_file
-        )
+        model_file = files.get("model_file")
+        described["modelFile"] = _link(model_file, folder) if model_file else spec.model_file
     for file in files.values() if is_loose else ():  # What lies beside them stands for --extra-files.
         _link_all(file.parent, folder, skipped="MAR-INF")
     if spec.options:
@@ -163,6 +160,6 @@ def _link(file: Path, folder: Path) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    """Never through a link, into the user's own file."""
+    """Remove any link first, so that the user's own file is not overwritten."""
     path.unlink(missing_ok=True)
     path.write_text(text, encoding="utf-8")

@@ -51,7 +51,7 @@ class Setup:
 
 
 class Raised(NamedTuple):
-    """A handler's exception, which another process may not be able to import."""
+    """A handler's exception as plain data, since another process may not be able to import its class."""
 
     summary: str
     failures: Sequence[Failure]
@@ -82,13 +82,13 @@ class Host:
     def predict(
         self, messages: Sequence[Message], send: Callable[[bytes], None]
     ) -> tuple[bytes, Raised | None]:
-        """The worker's reply to its frontend. `send` takes those that the handler sends before it."""
+        """The worker's reply to its frontend. `send` takes each streamed part that comes before it."""
         self._service.set_cl_socket(SimpleNamespace(sendall=send))
         self._raised = None
         return self._service.predict([message.as_read() for message in messages]), self._raised
 
     def weights(self) -> Counter[torch.device]:
-        """A handler may keep them in its object, or in its module's globals."""
+        """The bytes of the tensors that the handler keeps in its object, or in its module's globals."""
         owner = getattr(self.entry_point, "__self__", self.entry_point)
         values = [*getattr(owner, "__globals__", getattr(owner, "__dict__", {})).values()]
         objects = (value for value in values if not callable(value) and not isinstance(value, ModuleType))
@@ -96,7 +96,7 @@ class Host:
 
     @property
     def entry_point(self) -> Any:
-        """The handler's own, without any envelope."""
+        """The handler's own function, without any envelope around it."""
         return getattr(getattr(self._handle, "__self__", None), "_handle_fn", self._handle)
 
     def _handle_and_note_error(self, *arguments: Any) -> Any:
@@ -116,7 +116,7 @@ def load_error(error: BaseException, setup: Setup, output: str = "") -> LoadErro
     failures = diagnose(error, output)
     frames = traceback.extract_tb(error.__traceback__)
     if own := [frame for frame in frames if Path(frame.filename).is_relative_to(setup.folder)]:
-        hint = f"See {Path(own[-1].filename).name}:{own[-1].lineno}. The traceback is in TorchServe's log."
+        hint = f"See {Path(own[-1].filename).name}:{own[-1].lineno}. The traceback is in the server's log."
         failures = [replace(one, hint=hint) if one.kind is Kind.UNKNOWN else one for one in failures]
     return LoadError(*failures)
 

@@ -73,7 +73,8 @@ class _ModuleTable:
 
     def _publish(self, name: str) -> None:
         """A module that the worker had under this name stays the worker's."""
-        if not isinstance(earlier := sys.modules.get(name), _Proxy):
+        earlier = sys.modules.get(name)
+        if not isinstance(earlier, _Proxy):
             if earlier:
                 _worker.modules[name] = earlier
             elif self is not _worker:
@@ -92,7 +93,7 @@ class HandlerImports(_ModuleTable):
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """What this thread imports meanwhile, it imports for this handler."""
+        """Within the block, this thread's imports use this handler's modules."""
         token = _entered.set(self)
         try:
             yield
@@ -127,7 +128,7 @@ class HandlerImports(_ModuleTable):
         return folder.resolve() == self._worker_folder.resolve() or (folder / "MAR-INF").is_dir()
 
     def _adopt_paths(self) -> None:
-        """Folders and zips of its own that the handler has added to sys.path leave it, for its own path."""
+        """Move the handler's own folders and zips from sys.path, where it has added them, to `self.path`."""
         for entry in [entry for entry in sys.path if self._holds(str(entry))]:
             with suppress(ValueError):
                 sys.path.remove(entry)
@@ -188,14 +189,13 @@ def _is_plainly_imported(top: str) -> bool:
 def _table_for(name: str, importer: Mapping[str, Any]) -> _ModuleTable | None:
     """None for an import that Python can do by itself."""
     top, owner = name.partition(".")[0], importer.get(_OWNER)
+    is_torchserve = str(importer.get("__name__", "")).startswith("ts.")
     if isinstance(owner, HandlerImports):
         if owner.owns(top, is_own_code=True):
             return owner
-    elif _is_plainly_imported(top) and not importer.get("__name__", "").startswith("ts."):
+    elif _is_plainly_imported(top) and not is_torchserve:
         return None
-    elif (caller := _caller()) and caller.owns(
-        top, is_own_code=importer.get("__name__", "").startswith("ts.")
-    ):
+    elif (caller := _caller()) and caller.owns(top, is_own_code=is_torchserve):
         return caller
     return _worker if isinstance(sys.modules.get(top), _Proxy) else None
 

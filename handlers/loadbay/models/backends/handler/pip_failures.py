@@ -19,7 +19,7 @@ _REASONS = (
         "No module named pip$",
         Kind.DEPENDENCY_MISSING,
         "the host has no pip",
-        "Run `python -m ensurepip` in TorchServe's environment.",
+        "Run `python -m ensurepip` in the server's environment.",
     ),
     (
         r"\(constraint\) torch(vision|audio|text)?[<=>!~]",
@@ -61,7 +61,7 @@ _REASONS = (
         "Permission denied|Read-only file system",
         Kind.PERMISSION_DENIED,
         "access to a file was denied",
-        f"Let TorchServe's user use it, {_MOVE_CACHE}",
+        f"Let the server's user use it, {_MOVE_CACHE}",
     ),
     (
         "No such file or directory",

@@ -33,7 +33,6 @@ def read_reply(content: bytes) -> Reply:
         request_id = stream.read(length).decode()
         media_type, status, phrase = text(), number(), text()
         headers = {text(): text() for _ in range(number())}
-        reply.answers[request_id] = checked(
-            Answer(stream.read(number()), media_type, status, headers, phrase)
-        )
+        body = stream.read(number())
+        reply.answers[request_id] = checked(Answer(body, media_type, status, headers, phrase))
     return reply

@@ -21,7 +21,7 @@ class Message(NamedTuple):
     decodes: bool
 
     def as_read(self) -> dict[str, Any]:
-        """As TorchServe's worker reads it from its socket."""
+        """The dict that TorchServe's worker would read from its socket."""
         return {
             "requestId": self.id.encode(),
             "headers": [
@@ -59,7 +59,7 @@ class Row(Request):
 
     @classmethod
     def of(cls, request: Request) -> "Row":
-        """For a pipeline's request, or a warm-up's."""
+        """Makes a row of a request that comes from a pipeline or a warm-up."""
         if isinstance(request, Row):
             return request
         fields = {name: (content, "") for name, content in request.files.items()}

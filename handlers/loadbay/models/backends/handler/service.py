@@ -78,7 +78,7 @@ class HandlerService(ABC):
     def _predict(self, messages: Sequence[Message], send: Send) -> tuple[bytes, Raised | None]: ...
 
     def _failure(self, raised: Raised, status: int) -> InferenceFailure:
-        """With TorchServe's status, and the cause that its own answer leaves out."""
+        """A failure with TorchServe's status, and the cause that TorchServe's own answer leaves out."""
         name = self.files.spec.name
         shortages = [one for one in raised.failures if one.kind in (Kind.DEVICE_MEMORY, Kind.HOST_MEMORY)]
         named = [replace(one, model=name, stage="inference") for one in shortages]

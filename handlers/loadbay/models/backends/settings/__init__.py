@@ -39,20 +39,20 @@ class Settings:
     image_processor: Path | None = None
     """The folder that has one."""
 
-    def max_length(self, spec: ModelSpec, of_tokenizer: float | None) -> int | None:
+    def max_length(self, spec: ModelSpec, tokenizer_limit: float | None) -> int | None:
         """The most tokens that the model reads, if anything tells."""
         if spec.max_length and self.positions and spec.max_length > self.positions:
             message = f"`max_length` is {spec.max_length}, but the model has {self.positions} positions."
             where = spec.where("max_length")
             raise LoadError(Failure(Kind.CONFIG_INVALID, message, hint="Lower it.", where=where))
-        limits = (self.sentence.max_length or of_tokenizer, self.positions)
+        limits = (self.sentence.max_length or tokenizer_limit, self.positions)
         return spec.max_length or min((int(one) for one in limits if one and one < _NO_LIMIT), default=None)
 
 
 def read_settings(
     spec: ModelSpec, own: Path | None = None, config: Mapping[str, Any] | None = None
 ) -> Settings:
-    """A backend that builds its model from a folder gives that, with its config.json and all the defaults."""
+    """`own` is the folder that the backend builds the model from, and `config` its config with defaults."""
     if spec.task not in TASKS_WITH_SETTINGS:
         return Settings()
     folders = named_folders(spec)
@@ -60,25 +60,25 @@ def read_settings(
         folders = [own, *(folder for folder in folders if spec.tokenizer and folder.exists())]
     if config is None:
         config = _config_in(folders)
-    of_text = config.get("text_config") if isinstance(config.get("text_config"), dict) else None
-    settings = Settings(
-        positions=_positions(of_text or config), pad_id=_count(of_text or config, "pad_token_id")
-    )
+    nested = config.get("text_config")
+    text_config = nested if nested and isinstance(nested, dict) else config
+    settings = Settings(positions=_positions(text_config), pad_id=_count(text_config, "pad_token_id"))
     if spec.task == "image-classification":
         settings = replace(settings, image_processor=own or _image_processor_in(spec, folders))
     else:
         settings = replace(settings, sentence=read_sentence(spec, folders, config))
     if spec.task == "text-ranking":
-        return replace(settings, activation=spec.activation or _of_ranker(spec, settings.sentence, config))
+        activation = spec.activation or _ranker_activation(spec, settings.sentence, config)
+        return replace(settings, activation=activation)
     if spec.task == "text-embedding":
         return settings
     labels = _labels(config) if own or _is_classifier(config) else None
-    activation = _of_classifier(config, len(labels)) if labels else None
+    activation = _classifier_activation(config, len(labels)) if labels else None
     return replace(settings, labels=labels, activation=spec.activation or activation)
 
 
 def are_unnamed(labels: list[str]) -> bool:
-    """As transformers calls the classes that were given no names."""
+    """Whether these are transformers' placeholders: LABEL_0, LABEL_1 and so on."""
     return all(label == f"LABEL_{index}" for index, label in enumerate(labels))
 
 
@@ -104,9 +104,13 @@ def _positions(config: Mapping[str, Any]) -> int | None:
     positions = _count(config, "max_position_embeddings")
     if not positions and str(config.get("model_type")).startswith("gpt"):
         positions = _count(config, "n_positions")
-    if positions and positions % 64 == 2:  # RoBERTa and its kin count positions from 2.
-        return positions - 2
-    return positions or None
+    return usable_positions(positions)
+
+
+def usable_positions(stated: int | None) -> int | None:
+    """How many tokens fit a config's `max_position_embeddings`. RoBERTa and its kin count from 2."""
+    positions = max(0, stated or 0)
+    return (positions - 2 if positions % 64 == 2 else positions) or None
 
 
 def _labels(config: Mapping[str, Any]) -> list[str]:
@@ -126,7 +130,7 @@ def _is_classifier(config: Mapping[str, Any]) -> bool:
     return has_head or bool(config.get("problem_type")) or not are_unnamed(_labels(config))
 
 
-def _of_classifier(config: Mapping[str, Any], classes: int) -> str:
+def _classifier_activation(config: Mapping[str, Any], classes: int) -> str:
     """As transformers' pipelines choose it."""
     problem = config.get("problem_type")
     if problem == "regression":
@@ -134,7 +138,7 @@ def _of_classifier(config: Mapping[str, Any], classes: int) -> str:
     return "sigmoid" if problem == "multi_label_classification" or classes == 1 else "softmax"
 
 
-def _of_ranker(spec: ModelSpec, sentence: SentenceSettings, config: Mapping[str, Any]) -> str | None:
+def _ranker_activation(spec: ModelSpec, sentence: SentenceSettings, config: Mapping[str, Any]) -> str | None:
     """As CrossEncoder chooses it, from the three places in which its releases have saved it."""
     nested = config.get("sentence_transformers")
     named = (
@@ -145,7 +149,8 @@ def _of_ranker(spec: ModelSpec, sentence: SentenceSettings, config: Mapping[str,
     # CrossEncoder gives the logits of two classes as they are, which is not one score.
     if not named or not spec.folder_settings or (not sentence.score_tokens and len(_labels(config)) == 2):
         return None
-    if str(named).startswith("torch.") and (known := _ACTIVATIONS.get(str(named).rpartition(".")[2])):
+    known = _ACTIVATIONS.get(str(named).rpartition(".")[2])
+    if known and str(named).startswith("torch."):
         return known
     raise unserved(f"The scores' activation is {str(named)[:80]}", "Set `activation`.")
 

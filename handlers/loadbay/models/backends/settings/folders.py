@@ -18,7 +18,7 @@ _SETTINGS_FILE = re.compile(
 
 
 def named_folders(spec: ModelSpec) -> list[Path]:
-    """Those of its weights, its tokenizer and a config.json given as its `labels`, in that order."""
+    """The folders of the entry's weights, its tokenizer and a config.json given as `labels`, in order."""
     if spec.task not in TASKS_WITH_SETTINGS or not spec.folder_settings:
         return []
     folders = _folders_at(spec.file) if spec.file else []

@@ -96,7 +96,7 @@ class _Transformer(_File, extra="allow"):
     unpad_inputs: bool | None = None  # It changes only the speed.
 
 
-class _Whole(_File):
+class _ModelFile(_File):
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
@@ -147,28 +147,28 @@ def _has_template_for_pairs(folder: Path) -> bool:
     if path.exists():
         template = read_sidecar(path, None).decode(errors="replace")
     else:
-        template = str(_optional(folder / "tokenizer_config.json").get("chat_template"))
+        template = str(_json_if_there(folder / "tokenizer_config.json").get("chat_template"))
     return all(re.search(f"[\"']{role}[\"']", template) for role in ("query", "document"))
 
 
 def _read(spec: ModelSpec, folder: Path) -> SentenceSettings:
-    whole = _Whole.model_validate(_optional(folder / "config_sentence_transformers.json"))
-    if spec.task != "text-embedding" and whole.model_type != "CrossEncoder":
+    model_file = _ModelFile.model_validate(_json_if_there(folder / "config_sentence_transformers.json"))
+    if spec.task != "text-embedding" and model_file.model_type != "CrossEncoder":
         return SentenceSettings()  # An embedder only lends its tokenizer to this model.
     listed = json.loads(read_sidecar(folder / "modules.json", spec.where("path")))
     modules = TypeAdapter(list[_Module]).validate_python(listed)
     kinds = [one.type.rpartition(".")[2] if one.type.startswith("sentence_") else one.type for one in modules]
-    task = _transformer_task(spec, whole, kinds)
+    task = _transformer_task(spec, model_file, kinds)
     if not task or modules[0].path:
         raise unserved(f"For {spec.task}, modules.json lists {', '.join(kinds)[:200] or 'nothing'}")
-    settings = _of_inputs(folder, whole, task)
+    settings = _input_settings(folder, model_file, task)
     if task == "text-generation":
-        score = _LogitScore.model_validate(_settings_of(folder, modules[1]))
+        score = _LogitScore.model_validate(_module_settings(folder, modules[1]))
         tokens = tuple(one for one in (score.false_token_id, score.true_token_id) if one is not None)
         return replace(settings, score_tokens=tokens)
     if task == "sequence-classification":
         return settings
-    pooling = _settings_of(folder, modules[1])
+    pooling = _module_settings(folder, modules[1])
     if not pooling.get("include_prompt", True) and any(settings.prompts.values()) and not settings.chat:
         raise unserved("The pooling leaves out a prompt's tokens")
     after = zip(kinds[2:], modules[2:], strict=True)
@@ -181,26 +181,26 @@ def _read(spec: ModelSpec, folder: Path) -> SentenceSettings:
         pooling=_pooling_modes(pooling),
         layers=tuple(layers[:-1] if normalize else layers),
         normalize=normalize,
-        width=whole.truncate_dim,
-        similarity=whole.similarity_fn_name or "cosine",
+        width=model_file.truncate_dim,
+        similarity=model_file.similarity_fn_name or "cosine",
     )
 
 
-def _transformer_task(spec: ModelSpec, whole: _Whole, kinds: list[str]) -> str | None:
+def _transformer_task(spec: ModelSpec, model_file: _ModelFile, kinds: list[str]) -> str | None:
     """What the first module has to do, if loadbay can run the list."""
     if spec.task == "text-embedding":
         pools = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {"Dense", "Normalize"}
-        return "feature-extraction" if pools and whole.model_type == "SentenceTransformer" else None
+        return "feature-extraction" if pools and model_file.model_type == "SentenceTransformer" else None
     if spec.task == "text-ranking" and kinds == ["Transformer", "LogitScore"]:
         return "text-generation"
     return "sequence-classification" if kinds == ["Transformer"] else None
 
 
-def _of_inputs(folder: Path, whole: _Whole, task: str) -> SentenceSettings:
-    """Early releases put the family's name in place of `bert`."""
+def _input_settings(folder: Path, model_file: _ModelFile, task: str) -> SentenceSettings:
+    """From sentence_bert_config.json. Early sentence-transformers named it after the model's family."""
     usual = folder / "sentence_bert_config.json"
     path = usual if usual.exists() else min(folder.glob("sentence_*_config.json"), default=usual)
-    transformer = _Transformer.model_validate(_optional(path))
+    transformer = _Transformer.model_validate(_json_if_there(path))
     output, next_input = _OUTPUTS[task]
     others = {"transformer_task": transformer.transformer_task, **(transformer.model_extra or {})}
     _refuse_others(path.name, others, {"transformer_task": task, "module_output_name": next_input})
@@ -216,24 +216,23 @@ def _of_inputs(folder: Path, whole: _Whole, task: str) -> SentenceSettings:
         raise unserved(f"{path.name} gives the tokenizer `processing_kwargs`")
     message = transformer.modality_config.get("message")
 
-    prompts = {name: prompt or "" for name, prompt in (whole.prompts or {}).items()}
-    if whole.default_prompt_name and whole.default_prompt_name not in prompts:
+    prompts = {name: prompt or "" for name, prompt in (model_file.prompts or {}).items()}
+    if model_file.default_prompt_name and model_file.default_prompt_name not in prompts:
         raise ValueError("`default_prompt_name` names none of the `prompts`")
     return SentenceSettings(
         max_length=transformer.max_seq_length,
         lower_case=transformer.do_lower_case,
         prompts=prompts,
-        default_prompt=prompts.get(whole.default_prompt_name or "", ""),
+        default_prompt=prompts.get(model_file.default_prompt_name or "", ""),
         chat=Chat(message.get("format", "auto"), variables, keeps_ending) if message else None,
-        activation=whole.activation_fn,
+        activation=model_file.activation_fn,
     )
 
 
 def _normalize(folder: Path, module: _Module) -> Dense | None:
-    """Early releases save nothing for it."""
-    _refuse_others(
-        f"{module.path}/config.json", _optional(folder / module.path / "config.json"), _SENTENCE_KEYS
-    )
+    """Checks a Normalize module, for which early sentence-transformers saved no config."""
+    settings = _json_if_there(folder / module.path / "config.json")
+    _refuse_others(f"{module.path}/config.json", settings, _SENTENCE_KEYS)
     return None
 
 
@@ -247,9 +246,10 @@ def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _dense(spec: ModelSpec, folder: Path, module: _Module) -> Dense:
-    settings = _settings_of(folder, module)
+    settings = _module_settings(folder, module)
     named = str(settings.pop("activation_function", "torch.nn.Tanh"))
-    if not named.startswith("torch.nn.") or (activation := named.rpartition(".")[2]) not in _ACTIVATIONS:
+    activation = named.rpartition(".")[2]
+    if not named.startswith("torch.nn.") or activation not in _ACTIVATIONS:
         raise unserved(f"{module.path} has the activation {named[:80]}")
     shape = (settings.pop("out_features", None), settings.pop("in_features", None))
     wanted = {"linear.weight": shape} | ({"linear.bias": shape[:1]} if settings.pop("bias", True) else {})
@@ -261,7 +261,7 @@ def _dense(spec: ModelSpec, folder: Path, module: _Module) -> Dense:
     return Dense(shards[0].path, activation)
 
 
-def _settings_of(folder: Path, module: _Module) -> dict[str, Any]:
+def _module_settings(folder: Path, module: _Module) -> dict[str, Any]:
     path = folder / module.path / "config.json"
     if not module.path or Path(module.path).name != module.path or module.path == "..":
         raise ValueError(f"`{module.path[:80]}` is not the name of a folder")
@@ -269,10 +269,10 @@ def _settings_of(folder: Path, module: _Module) -> dict[str, Any]:
         message = f"modules.json lists {module.path}, but {module.path}/config.json does not exist."
         hint = "Copy the model's folder whole. `loadbay pack` keeps the folders inside it."
         raise LoadError(Failure(Kind.ARTIFACT_MISSING, message, hint=hint))
-    return _optional(path)
+    return _json_if_there(path)
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def _json_if_there(path: Path) -> dict[str, Any]:
     return read_json(path, Kind.ARTIFACT_CORRUPT).data if path.exists() else {}
 
 

@@ -29,10 +29,8 @@ class NextToken(nn.Module):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
         # The padding moves to the left, so that every text ends in the last column.
-        width = input_ids.shape[1]
-        positions = (
-            torch.arange(width, device=input_ids.device) + attention_mask.sum(1, keepdim=True)
-        ) % width
+        width, lengths = input_ids.shape[1], attention_mask.sum(1, keepdim=True)
+        positions = (torch.arange(width, device=input_ids.device) + lengths) % width
         return self.model(
             input_ids=input_ids.gather(1, positions),
             attention_mask=attention_mask.gather(1, positions),

@@ -34,16 +34,16 @@ def infer_task(folder: Path) -> str | None:
         if b"Pooling" in modules:
             return "text-embedding"
         with importing:
-            task = _of_head(config)
+            task = _task_of_head(config)
             if task == "text-classification":
                 is_cross_encoder = has_modules or _CROSS_ENCODER_KEYS & config.keys()
                 return "text-ranking" if is_cross_encoder and len(config.get("id2label", ())) == 1 else task
-            return "text-embedding" if has_modules else task or _of_bare_model(config)
+            return "text-embedding" if has_modules else task or _task_of_bare_model(config)
     except Exception:  # The model's check says what is wrong with the file, or with transformers.
         return None
 
 
-def _of_head(config: dict[str, Any]) -> str | None:
+def _task_of_head(config: dict[str, Any]) -> str | None:
     if "pretrained_cfg" in config:  # as timm saves its classifiers
         return "image-classification"
     saved = (config.get("architectures") or [""])[0]
@@ -57,7 +57,7 @@ def _of_head(config: dict[str, Any]) -> str | None:
     return None
 
 
-def _of_bare_model(config: dict[str, Any]) -> str | None:
+def _task_of_bare_model(config: dict[str, Any]) -> str | None:
     saved = config["architectures"][0]
     if config.get("model_type") == "clap":
         return "zero-shot-audio-classification"

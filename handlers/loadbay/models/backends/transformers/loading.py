@@ -32,9 +32,8 @@ def load(spec: ModelSpec, device: torch.device) -> Any:
     settings = settings_of(spec, folder, config)
     model = _pretrained(spec, folder, config, settings).to(device)
     if spec.task in TEXT_TASKS:
-        model.config.get_text_config().use_cache = (
-            False  # A decoder would keep every layer's keys and values.
-        )
+        # A decoder would keep every layer's keys and values.
+        model.config.get_text_config().use_cache = False
     if spec.task == "text-embedding":
         return SentenceEncoder(model, settings.sentence).to(device)
     if settings.sentence.score_tokens:

@@ -46,8 +46,8 @@ def read_config(spec: ModelSpec, folder: Path) -> Any:
 
 def settings_of(spec: ModelSpec, folder: Path, config: Any) -> Settings:
     """A family may have names of its own for these keys, which its config's attributes translate."""
-    of_text = config.get_text_config()
-    lengths = {key: getattr(of_text, key, None) for key in ("max_position_embeddings", "pad_token_id")}
+    text_config = config.get_text_config()
+    lengths = {key: getattr(text_config, key, None) for key in ("max_position_embeddings", "pad_token_id")}
     return read_settings(spec, folder, {**config.to_dict(), "text_config": lengths})
 
 
@@ -64,9 +64,8 @@ def model_class(spec: ModelSpec, config: Any, settings: Settings) -> Any:
     saved = [name for name in config.architectures or () if isinstance(name, str)]
     own_code = getattr(config, "auto_map", {}) if spec.trust_remote_code else {}
     with importing:
-        autos = (
-            [transformers.AutoModelForCausalLM] if settings.sentence.score_tokens else auto_classes(spec.task)
-        )
+        is_causal = bool(settings.sentence.score_tokens)
+        autos = [transformers.AutoModelForCausalLM] if is_causal else auto_classes(spec.task)
         if spec.task == "tensor":
             names = [name for name, code in own_code.items() if str(code).rpartition(".")[2] in saved]
             if found := [getattr(transformers, one) for one in names + saved if hasattr(transformers, one)]:

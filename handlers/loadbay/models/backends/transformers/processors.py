@@ -36,7 +36,7 @@ _COMPONENTS = {
 
 
 def read_processing(spec: ModelSpec, folder: Path) -> Processing:
-    """For the text and image tasks."""
+    """The settings, and the tokenizer or image processor, of a text or image task."""
     if spec.task not in TASKS_WITH_SETTINGS:
         return Processing()
     config = read_config(spec, folder)
@@ -47,7 +47,7 @@ def read_processing(spec: ModelSpec, folder: Path) -> Processing:
 
 
 def read_components(spec: ModelSpec, folder: Path) -> dict[str, Any]:
-    """For a pipeline, which says of each that it needs it (True), may use it (None) or does not (False)."""
+    """A pipeline's processors. Its class marks each as needed (True), optional (None) or unused (False)."""
     components = {}
     for name in _COMPONENTS:
         with using_private("transformers", f"Pipeline._load_{name}"):
@@ -107,6 +107,5 @@ def _tokenizer(spec: ModelSpec, folder: Path, config: Any, settings: Settings) -
 
 def pixel_maker(spec: ModelSpec, folder: Path, dtype: str) -> Callable[[Image], torch.Tensor]:
     processor = read_component(spec, folder, "image_processor")
-    return lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].to(
-        getattr(torch, dtype)
-    )
+    torch_dtype = getattr(torch, dtype)
+    return lambda image: processor(images=image, return_tensors="pt")["pixel_values"][0].to(torch_dtype)

@@ -51,9 +51,8 @@ def prove(architecture: Architecture, ranks: int, by_heads: SplitByHeads) -> Pro
     runners += ["stepwise", "uncached"]
     runner = next((one for one in runners if _is_right(twin, one, lambda: [copy_of(twin.model)])), None)
     if runner is None:
-        message = (
-            f"A small random {architecture.config.model_type} model gives other text here than in `generate`."
-        )
+        family = architecture.config.model_type
+        message = f"A small random {family} model gives other text here than in `generate`."
         raise LoadError(Failure(Kind.ARTIFACT_FORMAT, message, hint="Load it in a `class` of your own."))
     for split in _splits(twin, architecture, ranks):
         parts: list[Any] = []

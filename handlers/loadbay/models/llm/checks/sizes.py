@@ -31,9 +31,8 @@ def sizes_per_rank(spec: ModelSpec, architecture: Architecture, dtype: str, spli
     if split and split.by == "heads":
         kv_heads = ceil(kv_heads / ranks)
         attention_part = kv_heads / architecture.kv_heads
-    weight_bytes = width * _weights_per_rank(
-        architecture, split.tensors if split else (), ranks, attention_part
-    )
+    split_tensors = split.tensors if split else ()
+    weight_bytes = width * _weights_per_rank(architecture, split_tensors, ranks, attention_part)
 
     head_size = architecture.number("head_dim") or architecture.number("hidden_size") // architecture.heads
     token_bytes = max(1, 2 * architecture.number("num_hidden_layers") * kv_heads * head_size * width)
@@ -47,11 +46,11 @@ def sizes_per_rank(spec: ModelSpec, architecture: Architecture, dtype: str, spli
 
 
 def check_lengths(spec: ModelSpec, architecture: Architecture, sizes: Sizes) -> Iterator[Failure]:
-    if 0 < (context := scaled_context(architecture.config, architecture.context)) < sizes.max_length:
+    context = scaled_context(architecture.config, architecture.context)
+    if 0 < context < sizes.max_length:
         message = f"A sequence may reach {sizes.max_length} tokens, but the model has {context} positions."
-        yield Failure(
-            Kind.CONFIG_INVALID, message, hint="Lower `max_length`.", where=spec.where("max_length")
-        )
+        hint = "Lower `max_length`."
+        yield Failure(Kind.CONFIG_INVALID, message, hint=hint, where=spec.where("max_length"))
     if sizes.cache_tokens < sizes.max_length:
         message = f"A cache of {sizes.cache_tokens} tokens cannot hold one sequence of {sizes.max_length}."
         hint = "Raise `cache_tokens`, or lower `max_length`."

@@ -68,7 +68,8 @@ def random_model(config: Any) -> Any:
             if empty.dim() > 1:
                 values /= max(1, empty.shape[-1]) ** 0.5
             else:
-                values = values * 0.3 + name.endswith("weight")
+                mean = 1 if name.endswith("weight") else 0  # A norm's scale is near 1, and a bias near 0.
+                values = values * 0.3 + mean
             drawn[empty] = torch.nn.Parameter(values.to(empty.dtype), False)
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, drawn[empty])
