@@ -16,5 +16,6 @@ def vendor(target: Path, requirements: str) -> None:
     (target / REQUIREMENTS).write_text(requirements, encoding="utf-8")
     # For the report's `versions`, and for `requires`.
     version = metadata.version("loadbay")
-    (info := target / f"loadbay-{version}.dist-info").mkdir()
+    info = target / f"loadbay-{version}.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: loadbay\nVersion: {version}\n")

@@ -103,8 +103,11 @@ class Downloads:
         tried = self._tried.get(spec.name, {})
         for source in sources_of(spec):
             id_ = _id_of(source)
+            if id_ not in tried:
+                continue
             with suppress(LoadError):
-                if id_ in tried and (now := self._last_step(source)) != tried[id_]:
+                now = self._last_step(source)
+                if now != tried[id_]:
                     tried[id_] = now
                     return True
         return False

@@ -49,6 +49,13 @@ def test_a_later_start_in_another_folder_skips_the_search(archive, monkeypatch):
     assert start(archive)["tuning"] == first | {"cached": True}
 
 
+def test_what_was_tuned_with_other_steps_is_not_reused(archive, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(steps.STEPS, "since_removed", None)
+        start(archive)
+    assert not start(archive)["tuning"]["cached"]
+
+
 def test_other_weights_are_tuned_afresh(archive):
     start(archive)
     (archive.folder / "net.pt").unlink()

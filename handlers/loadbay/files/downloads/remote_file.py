@@ -206,7 +206,7 @@ def _explained(url: str, error: BaseException) -> LoadError:
         hint = "Correct the URL, or upload the file."
         return NotFoundError(_failure(url, Kind.ARTIFACT_MISSING, "does not exist", hint))
     if isinstance(error, PermissionError) or status in _REFUSED or "Credentials" in type(error).__name__:
-        hint = "Give the server's user credentials for it: the AWS_* variables, or ~/.netrc for HTTPS."
+        hint = "Give loadbay's user credentials that may read it: the AWS_* variables, or ~/.netrc for HTTPS."
         return RefusedError(_failure(url, Kind.PERMISSION_DENIED, "may not be read", hint, cause))
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
         hint = "Free some space, or set LOADBAY_CACHE_DIR to a larger disk."

@@ -29,7 +29,8 @@ class SplitLinear(torch.nn.Module):
 
 
 def split_head(model: Any, place: Place) -> None:
-    if type(head := model.get_output_embeddings()) is torch.nn.Linear:
+    head = model.get_output_embeddings()
+    if type(head) is torch.nn.Linear:
         is_tied = head.weight is model.get_input_embeddings().weight
         for name in [name for name, module in model.named_modules() if module is head]:
             model.set_submodule(name, SplitLinear(head, place, is_tied))

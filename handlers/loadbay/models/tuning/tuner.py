@@ -99,9 +99,8 @@ def _best(
         return original, result
     built = build(original, (result.steps or ())[1:])
     # The cached file's weights are mapped, so workers share them.
-    if entry.store(result, built) and (module := _from_cache(entry, result, original, samples)) is not None:
-        return module, result
-    return _verified(built, result, samples), result
+    cached = _from_cache(entry, result, original, samples) if entry.store(result, built) else None
+    return _verified(built, result, samples) if cached is None else cached, result
 
 
 def _from_cache(entry: CacheEntry, result: TuningResult, original: Any, samples: Sequence[Sample]) -> Any:

@@ -180,22 +180,19 @@ def test_pickle_from_before_the_zip_format_is_read_and_its_truncation_found(llm)
     assert [failure.kind for failure in llm.errors()] == ["artifact_corrupt"]
 
 
-def test_files_split_by_rank_are_refused_with_any_fault_in_their_count(llm):
+def test_files_split_by_rank_are_refused(llm):
     llm.use("opt")
     tensors = load_file(llm.model / "model.safetensors")
     torch.save(
         {key: value for key, value in tensors.items() if ".layers." not in key}, llm.model / "non-tp.pt"
     )
-    for rank in range(3):
+    for rank in range(2):
         layers = {f"model.decoder.layers.{n}.attention.attn_qkvw": torch.ones(2) for n in range(2)}
         torch.save(layers, llm.model / f"tp_{rank}.pt")
 
-    def faults(count):
-        files = {"tp": [f"tp_{n}.pt" for n in range(count)], "non_tp": ["non-tp.pt"]}
-        return [failure.message for failure in llm.errors(llm.listing(files, tp_size=2), ranks=2)]
-
-    assert ["split by rank" in message for message in faults(2)] == [True]
-    assert ["3 files cannot be split for 2" in message for message in faults(3)] == [False, True]
+    files = {"tp": ["tp_0.pt", "tp_1.pt"], "non_tp": ["non-tp.pt"]}
+    [failure] = llm.errors(llm.listing(files, tp_size=2), ranks=2)
+    assert "split by rank" in failure.message
     first, *_ = llm.errors(llm.listing(["tp_0.pt", "tp_1.pt"], parallelization="tp"), ranks=2)
     assert "split by rank" in first.message
     assert llm.errors(llm.listing(["model.safetensors"], parallelization="tp"), ranks=2) == []
@@ -216,7 +213,7 @@ KEYS = st.sampled_from(
 def test_any_checkpoints_json_gives_shards_or_a_failure(tmp_path, data):
     (path := tmp_path / "checkpoints.json").write_text(json.dumps(data))
     try:
-        assert read_checkpoint(path, tmp_path, 2).shards
+        assert read_checkpoint(path, tmp_path).shards
     except LoadError as error:
         assert error.failures
         assert all(failure.where.startswith("checkpoints.json:") for failure in error.failures)

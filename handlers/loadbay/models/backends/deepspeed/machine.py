@@ -42,9 +42,8 @@ def check_gpus(spec: ModelSpec, settings: DsConfig, ranks: int) -> Iterator[Fail
     gpus = usable_gpus(ids)
     if len(gpus) < needed:
         found = f"{len(gpus) or 'none'} can be used here{' of `deviceIds`' if ids and gpus else ''}"
-        message = (
-            f"The worker needs {needed} {'GPUs' if needed > 1 else 'GPU'}, one for each rank, and {found}."
-        )
+        noun = "GPUs" if needed > 1 else "GPU"
+        message = f"The worker needs {needed} {noun}, one for each rank, and {found}."
         hint = "Check `nvidia-smi`, or set `device: cpu`."
         if gpus:
             hint = "Lower `nproc-per-node`, or give it more."
@@ -91,7 +90,8 @@ def _missing_tools() -> list[str]:
 
 def _check_shared_memory(ranks: int, outcome: str, where: str | None) -> Iterator[Failure]:
     free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
-    if free < (wanted := ranks * RANK_SHARED_BYTES):
+    wanted = ranks * RANK_SHARED_BYTES
+    if free < wanted:
         yield Failure(
             Kind.HOST_MEMORY,
             f"The ranks want {human_bytes(wanted)} in /dev/shm, which has {human_bytes(free)}, {outcome}.",

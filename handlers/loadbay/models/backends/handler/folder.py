@@ -78,7 +78,7 @@ def describe_archive(path: Path) -> Described:
 
 
 def describe_entry(spec: ModelSpec) -> Described:
-    """Describes the entry's archive, with its `options` applied. Loose files count as an archive of version 1.0."""
+    """The entry's archive, with its `options` applied. Loose files count as an archive of version 1.0."""
     if spec.file and (is_packed(spec) or is_archive(spec.file)):
         described = describe_archive(spec.file)
     else:
