@@ -189,7 +189,8 @@ class Engine:
 
     def cancel(self, call_id: str, error: RequestError | None = None) -> None:
         """End the call with this error. If it waits it will not run, and a generation stops."""
-        if not (exchange := self._exchanges.get(call_id)):
+        exchange = self._exchanges.get(call_id)
+        if not exchange:
             return
         error = error or ClientLeft("The client has left.")
         for job in exchange.jobs:

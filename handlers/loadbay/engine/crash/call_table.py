@@ -26,11 +26,12 @@ class CallTable:
         """`deadline` is by `time.monotonic`. One thread at a time may write or clear."""
         if thread not in self._offsets and self._free:
             self._offsets[thread] = self._free.pop()
-        if (offset := self._offsets.get(thread)) is not None:
-            CALL_ROW.pack_into(self._rows, offset, thread, deadline, mark.encode())
+        if thread in self._offsets:
+            CALL_ROW.pack_into(self._rows, self._offsets[thread], thread, deadline, mark.encode())
 
     def clear(self, thread: int) -> None:
-        if (offset := self._offsets.pop(thread, None)) is not None:
+        if thread in self._offsets:
+            offset = self._offsets.pop(thread)
             self._rows[offset : offset + CALL_ROW.size] = _EMPTY
             self._free.append(offset)
 

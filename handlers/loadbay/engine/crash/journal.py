@@ -33,7 +33,6 @@ from loadbay.engine.crash.watchdog import exit_if_longer_than
 from loadbay.failures import printable
 from loadbay.host.processes import lineage
 from loadbay.host.state_dir import hold, make_private, write_whole
-from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.trace import stage
 from loadbay.models.backends.registry import host_fault
 
@@ -77,7 +76,7 @@ class Journal:
         atexit.register(self.forget)
 
     def forget(self) -> None:
-        """For an exit on purpose, which the next worker must not take for a crash."""
+        """Remove this worker's files, so that the next worker does not take its exit for a crash."""
         self._is_forgotten = True
         self._files.remove()
 
@@ -139,7 +138,7 @@ class Journal:
 
     @contextmanager
     def watch(self, record: Path) -> Iterator[Callable[[], str]]:
-        """Goes around the model's own code. Gives a reader of what native code has printed meanwhile."""
+        """Watch the model's own code. Gives a reader of what native code has printed meanwhile."""
         load = self._loads[record]
         output: Callable[[], str] = str
         with ExitStack() as undo:
@@ -152,9 +151,7 @@ class Journal:
         self.marks.clear_suspicion(load.mark)
 
     def loaded(self, mark: str) -> None:
-        """A worker that evicts is often in a load when it is killed. A model that it has loaded before is
-        only a suspect then: the next worker tries it, and marks it if it dies too.
-        """
+        """If this worker dies while it loads the same model again, that model is only a suspect."""
         self._proven.add(mark)
 
     def beat(self) -> None:
@@ -191,9 +188,7 @@ class Journal:
             log.error("loadbay: the last output of a worker that died:%s", lines)
         for mark in report.calls:
             if of_calls:
-                failure = replace(of_calls, model=mark.rpartition("-")[0])
-                self.marks.note_fault(mark, failure)
-                log_failures([failure])
+                self.marks.note_fault(mark, replace(of_calls, model=mark.rpartition("-")[0]))
         for load, failure in blamed:
             if fault := host_fault(failure):
                 died = max(path.stat().st_mtime for path in files.folder.glob(f"{files.id}.*"))

@@ -13,6 +13,7 @@ from loadbay.config import ModelSpec
 from loadbay.failures import Failure
 from loadbay.files.stamps import Stamp, stamp
 from loadbay.host.state_dir import make_private, write_whole
+from loadbay.host.telemetry.failure_log import log_failures
 
 
 def mark_of(spec: ModelSpec) -> str:
@@ -61,6 +62,7 @@ class Marks:
             self._write("isolated", mark, _as_json(failure))
         except OSError:
             self._unwritten_faults[mark] = failure
+        log_failures([failure])
 
     def faults_stamp(self) -> Stamp | None:
         """Changes when any worker notes a fault, or a mark is deleted."""

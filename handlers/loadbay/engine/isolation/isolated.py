@@ -18,7 +18,7 @@ from loadbay.engine.lifecycle.load_sequence import load_model, runs_singly
 from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
 from loadbay.engine.runtime.batch import run_batch
 from loadbay.engine.runtime.cuda_context import cuda_context_failure
-from loadbay.engine.runtime.placement import CPU, device_name
+from loadbay.engine.runtime.placement import CPU
 from loadbay.failures import Failure, LoadError, Stage
 from loadbay.failures.request_errors import InferenceFailure, ModelCrashed, NeverRan
 from loadbay.host.mappings import move_to_copy
@@ -197,7 +197,7 @@ class _ModuleAlone(Isolated):
         self._loaded = loaded = load_model(self.spec, CPU, {}, on_stage, load_module=self._load_module)
         self.model, self.warnings = loaded.model, loaded.warnings
         self.bytes, self.holds = loaded.bytes, loaded.holds
-        self._facts = loaded.facts() | {"device": device_name(self.spec, self.device)}
+        self._facts = loaded.facts() | {"device": loaded.backend.device_name(self.spec, self.device)}
 
     def _run_batch(
         self, requests: Sequence[Request], send_part: SendPart, threads: int

@@ -1,7 +1,7 @@
 """A model in another process, as a pipeline or a scheduler sees it."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from loadbay.model import Model, Request
 from loadbay.models.llm.engine import Engine
 
 Send = Callable[..., Any]
-"""Takes the arguments of `use`, but for the model."""
+"""Takes the arguments of `use`, without the model."""
 
 _CALLABLE = "<callable>"
 
@@ -71,7 +71,7 @@ class RemoteModel(Model):
 
 class RemoteEngine(Engine):
     def __init__(self, engine: Any) -> None:
-        self._engine = engine
+        self._remote = cache(partial(getattr, engine))  # Each look-up is a call to the other process.
         for name in Engine.__annotations__:
             setattr(self, name, getattr(engine, name))
 
@@ -92,8 +92,3 @@ class RemoteEngine(Engine):
 
     def close(self) -> None:
         """The engine ends with its process."""
-
-    def _remote(self, name: str) -> Any:
-        if (method := vars(self).get(f"_{name}")) is None:
-            method = vars(self)[f"_{name}"] = getattr(self._engine, name)
-        return method

@@ -81,7 +81,7 @@ class Admission:
     def refuse_if_never_together(
         self, store: ModelStore, claims: Sequence[Claim], kept: Iterable[Revision]
     ) -> None:
-        """For a pipeline's peers: each may fit, while they cannot all be held beside those in `kept`."""
+        """Raises `LoadError` if these claims can never all be held at once, beside `kept`."""
         staying = _staying(store, kept)
         for count, claim in enumerate(claims):
             if refusals := self._shortages(claim, {}, also=claims[:count], only=staying):
@@ -141,12 +141,14 @@ class Admission:
             smaller = replace(wanted, bytes=max(0, wanted.bytes - freed))
             refusals = GpuRoom(self._config, workers=1).take(spec, smaller)
             yield from (replace(failure, stage="load") for failure in refusals)
-        elif wanted.bytes > (free := usable_bytes(claim.device) + freed):  # torch knows of its idle blocks
+            return
+        free = usable_bytes(claim.device) + freed  # torch knows of its idle blocks
+        if wanted.bytes > free:
             yield replace(gpu_shortage(spec, wanted, max(0, free)), stage="load")
 
 
 def clear_gpu(store: ModelStore, gpu: torch.device) -> None:
-    """Evict every lazy model that can leave it, for a load that needs an amount that nobody knows."""
+    """Evict every lazy model that can leave this GPU, for a load whose size is unknown."""
     chosen: list[Revision] = []
     while more := [revision for revision in store.evictable(chosen) if _frees(gpu, revision)]:
         chosen += more
@@ -156,7 +158,7 @@ def clear_gpu(store: ModelStore, gpu: torch.device) -> None:
 def _least_recently_used(
     store: ModelStore, claim: Claim, leaving: list[Revision], fits: Callable[[Collection[Revision]], bool]
 ) -> list[Revision] | None:
-    """`leaving`, and the fewest more that make room. None if evicting them all would not."""
+    """Adds the least recently used models to `leaving` until the claim fits. None if it never does."""
     gpu = claim.device if claim.size.device == "cuda" else None
     leaving = store.leaving(leaving)
     while not fits(leaving):
@@ -183,7 +185,7 @@ def _staying(
 
 
 def _frees(gpu: torch.device | None, revision: Revision) -> bool:
-    """Whether it, or a model that it uses, holds any of this GPU's memory, or else of the host's."""
+    """Whether the revision or one of its peers holds memory on this GPU, or without one on the host."""
     size = revision.estimate
     holds_host_memory = (size.device == "cpu" and size.bytes > 0) or size.process_bytes > 0
     holds = _on_gpu(gpu, revision) > 0 if gpu else holds_host_memory

@@ -70,7 +70,7 @@ class Attempt(threading.Thread):
         return outcome
 
     def clean_up_after(self, release: Callable[[], None]) -> None:
-        """For an attempt that timed out: once its thread has ended, let go of all that it had."""
+        """Release all that a timed-out attempt holds, once its thread has ended."""
 
         def wait() -> None:
             self.join()

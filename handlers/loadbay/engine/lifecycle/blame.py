@@ -17,7 +17,6 @@ from loadbay.engine.runtime.cuda_context import cuda_context_failure
 from loadbay.failures import Failure
 from loadbay.files.watching.polling import Watch
 from loadbay.host.backoff import Backoff
-from loadbay.host.telemetry.failure_log import log_failures
 
 
 class Blame:
@@ -75,7 +74,6 @@ class Blame:
         if not self.is_cuda_broken and (failure := cuda_context_failure()):
             failure = replace(failure, model=spec.name)
             self._marks.note_fault(mark_of(spec), failure)
-            log_failures([failure])
             self._give_up_cuda(_on_workers_gpus(self._running()), failure)
 
     def delays_restart(self, name: str) -> bool:
@@ -103,7 +101,6 @@ class Blame:
             self._marks.note_fault(revision.mark, failure)
             self.show_fault(revision.spec, revision.mark)
             self._store.report(revision.spec.name)  # It may have lost a replica.
-            log_failures([failure])
 
     def _give_up_cuda(self, suspects: Iterable[Revision], failure: Failure) -> None:
         for suspect in suspects:

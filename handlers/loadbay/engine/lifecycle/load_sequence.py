@@ -20,7 +20,7 @@ from loadbay.engine.lifecycle.classes import model_class
 from loadbay.engine.lifecycle.eval_mode import put_in_eval_mode
 from loadbay.engine.lifecycle.module_checks import check_module
 from loadbay.engine.runtime.batch import Deliver, SendPart, run_batch
-from loadbay.engine.runtime.placement import device_name, pinned
+from loadbay.engine.runtime.placement import pinned
 from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.failures import Failure, Kind, LoadError, Stage, errors, listed
 from loadbay.host.mappings import move_to_copy
@@ -66,10 +66,10 @@ class Loaded:
         move_to_copy(path)
 
     def facts(self) -> dict[str, Any]:
-        """Its fields in the report."""
+        """The model's fields in the report."""
         return {
             "backend": self.backend.name if self._is_loaded_by_backend else "class",
-            "device": device_name(self.spec, self.device),
+            "device": self.backend.device_name(self.spec, self.device),
             "bytes": self.bytes,
             "warmup": "passed" if self._is_verified else "unverified",
             **({"tuning": self._tuning} if self._tuning else self.backend.facts(self.model.module)),
@@ -162,7 +162,8 @@ def _assemble(
     given = set(vars(model))
     with pinned(device):
         cls.__init__(model)
-        if (module := model.load()) is not None:
+        module = model.load()
+        if module is not None:
             model.module = module
     _refuse_echo(model, spec, kept_nothing=vars(model).keys() == given)
     put_in_eval_mode(model, spec)

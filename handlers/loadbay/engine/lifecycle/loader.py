@@ -40,7 +40,6 @@ from loadbay.files.stamps import stamp
 from loadbay.host.mappings import file_mappings
 from loadbay.host.memory import private_bytes
 from loadbay.host.processes.process import NO_PROCESS
-from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.host.telemetry.trace import stage
 from loadbay.model import Model
 from loadbay.models.backends.base import Estimate
@@ -58,7 +57,7 @@ OnFault = Callable[[Instance, Failure], None]
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """For a model that is to run in processes of its own."""
+    """Asks for a model to be loaded in processes of its own."""
 
     spec: ModelSpec
     devices: Sequence[torch.device]
@@ -255,9 +254,7 @@ class Loader:
         spec = claim.spec
 
         def note_fault(failure: Failure) -> None:
-            failure = replace(failure, model=spec.name)
-            self._journal.marks.note_fault(mark, failure)
-            log_failures([failure])
+            self._journal.marks.note_fault(mark, replace(failure, model=spec.name))
 
         def load(_: int, on_stage: OnStage, tune_until: float) -> Instance:
             guard = torch_defaults_kept(note_fault, "load", stop=may_be_isolated(spec))
@@ -276,7 +273,7 @@ class Loader:
         return outcome
 
     def _make_room_on_device(self, claim: Claim, failures: Sequence[Failure]) -> bool:
-        """Whether another try may succeed. Nothing told beforehand that two revisions would not fit."""
+        """After a load has run out of device memory, free what can go. False if it failed otherwise."""
         old = self._store[claim.spec.name].revision
         if not any(ran_out(f) or (old and f.kind is Kind.DEVICE_MEMORY) for f in failures):
             return False

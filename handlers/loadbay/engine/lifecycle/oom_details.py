@@ -44,7 +44,7 @@ def with_holders(failure: Failure, device: torch.device, revisions: Iterable[Rev
 def naming_holders(
     error: InferenceFailure, revision: Revision, open_revisions: Callable[[], Collection[Revision]]
 ) -> InferenceFailure:
-    """A request's error, with `with_holders` applied to its failures."""
+    """Adds to a request's out-of-memory error which models hold the device."""
     if not error.failures:
         return error
     held = open_revisions()

@@ -19,12 +19,12 @@ _SPECIAL_METHODS = [f"__{name}__" for name in ("call", "getitem", "len", "iter",
 
 
 class _Choice:
-    """What stands for one name in `uses` during one batch: a split's member, and one of its replicas."""
+    """The revision and replica that answer for one name in `uses` during one batch."""
 
     def __init__(self, shares: Mapping[Revision, float]) -> None:
         self.shares, self.revision = shares, pick(shares)
         self.replica: Replica | None = None
-        """Whichever was free for the batch's first call."""
+        """The replica that was free for the batch's first call."""
 
 
 class PeerModels(dict[str, "Model"]):
@@ -38,7 +38,7 @@ class PeerModels(dict[str, "Model"]):
         self._choices = choices
 
     def choose(self) -> None:
-        """Once for each of the pipeline's batches, so that all the steps of a request reach one model."""
+        """Draw each split's member once for a batch, so that all the steps of a request reach one model."""
         for choice in self._choices.values():
             choice.replica = None
             if len(choice.shares) > 1:
@@ -109,7 +109,7 @@ def _peer_class(model_class: type) -> type[_Peer]:
 def _locked(
     choice: _Choice, revision: Revision, action: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """`action` is given the model. A method that the pipeline has kept may be of another member than now."""
+    """Run `action` on the model under its call lock. `revision` may be that of an earlier choice."""
     chosen = choice.replica if choice.replica in revision.replicas.running else None
     with revision.calls.running(revision, replica=chosen) as call:
         choice.replica = call.replica

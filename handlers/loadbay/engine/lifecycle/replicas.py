@@ -87,7 +87,7 @@ class Replicas:
 
     @property
     def first(self) -> Instance:
-        """One that runs, if any does."""
+        """A running replica, or else a lost one."""
         return (self.running or list(self._by_number.values()))[0].instance
 
     @property
@@ -120,7 +120,7 @@ class Replicas:
                 self._changed.notify_all()
 
     def lose(self, instance: Instance) -> bool:
-        """False if it is none of these replicas, or was lost already."""
+        """Mark the replica as lost. False if it is none of these, or was lost already."""
         lost = [replica for replica in self.running if replica.instance is instance]
         for replica in lost:
             replica.is_lost = True

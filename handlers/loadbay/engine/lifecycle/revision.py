@@ -58,7 +58,7 @@ class Revision:
 
     @property
     def loaded(self) -> Instance:
-        """For what all of its replicas have in common. A call reaches one through `calls.running`."""
+        """Any replica, to read what they have in common. A call takes one through `calls.running`."""
         return self.replicas.first
 
     @property

@@ -222,7 +222,7 @@ class ModelStore(Mapping[str, Slot]):
     # Loads
 
     def want(self, name: str, *, quietly: bool = True) -> bool:
-        """Move an idle model to `loading`. Done `quietly`, that is reported only with its next change."""
+        """Move an idle model to `loading`. With `quietly`, the report shows it only at its next change."""
         with self._lock:
             is_idle = self[name].state == "idle" and not self[name].split
             if is_idle:
@@ -297,7 +297,7 @@ class ModelStore(Mapping[str, Slot]):
     # Unloading
 
     def leaving(self, chosen: Collection[Revision] = ()) -> list[Revision]:
-        """`chosen`, and the retired revisions that close with them or once their requests are answered."""
+        """Gives `chosen`, and the retired revisions that will close once `chosen` and their requests end."""
         with self._lock:
             retired = (one for one in self._open if one.is_retired and _is_free(one, chosen))
             return list(dict.fromkeys([*chosen, *retired]))

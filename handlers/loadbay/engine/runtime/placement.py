@@ -74,8 +74,3 @@ def usable_bytes(gpu: torch.device) -> int:
 def pinned(device: torch.device) -> AbstractContextManager[Any]:
     """Makes a bare `.cuda()` on this thread mean the model's GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-def device_name(spec: ModelSpec, device: torch.device) -> str:
-    """The model's device, as the report gives it."""
-    return backend_for(spec).device_name(spec, device)

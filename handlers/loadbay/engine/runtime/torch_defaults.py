@@ -78,7 +78,7 @@ def torch_defaults_kept(report: Callable[[Failure], None], stage: Stage, *, stop
         if guard.failure:
             report(replace(guard.failure, stage=stage))
     if guard.failure and stop:
-        raise NeedsOwnProcess  # The code has caught it after all.
+        raise NeedsOwnProcess  # The user's code has swallowed the first one.
 
 
 def _restore(changes: set[str], dtype: torch.dtype) -> None:

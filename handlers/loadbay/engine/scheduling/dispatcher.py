@@ -31,11 +31,11 @@ class Dispatcher:
 
     def removed(self, name: str) -> None:
         if queue := self._queues.get(name):
-            queue.release_runners()
+            queue.stop_runners(only_idle=True)
 
     def close(self) -> None:
         for queue in self._queues.values():
-            queue.close()
+            queue.stop_runners()
         self._context.runners.stop()
 
     def _queue_of(self, name: str) -> ModelQueue:

@@ -33,7 +33,7 @@ class Generating:
         self._name, self._finish, self._context = lease.revision.spec.name, finish, context
         self._cpu_user = cpu_user
         self._streams: dict[Job, tuple[Stream, float]] = {}
-        """Each with the time at which it began."""
+        """Each job's stream, and the time at which it began."""
 
     @property
     def jobs(self) -> list[Job]:

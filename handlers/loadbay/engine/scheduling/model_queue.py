@@ -72,16 +72,11 @@ class ModelQueue:
                 self.depth -= 1
         job.listener.job_has_ended()
 
-    def close(self) -> None:
+    def stop_runners(self, *, only_idle: bool = False) -> None:
+        """With `only_idle`, a runner that is still at work goes back to the pool by itself."""
         with self._lock:
             for lane in self._lanes:
-                lane.stop_runner()
-
-    def release_runners(self) -> None:
-        """For a model that has been removed. A runner that is still at work goes back by itself."""
-        with self._lock:
-            for lane in self._lanes:
-                if not lane.is_draining:
+                if not (only_idle and lane.is_draining):
                     lane.stop_runner()
 
     def _open_lanes(self) -> list[_Lane]:
@@ -126,7 +121,7 @@ class ModelQueue:
             return False
 
     def _restart(self, lane: _Lane) -> None:
-        """After a timeout. The lane's runner may never return, so another takes over."""
+        """Give the lane a new runner after a timeout, since the old one may never return."""
         with self._lock:
             lane.stop_runner()
             lane.is_draining = lane.has_batch = False
@@ -167,7 +162,7 @@ class ModelQueue:
         return jobs
 
     def _take_batch(self, lane: _Lane, most: int | None) -> list[Job]:
-        """It leaves a share for each other replica that is free."""
+        """Take the next batch, leaving a share of the jobs for each other replica that is free."""
         with self._lock:
             free = [other for other in self._open_lanes() if other is not lane and not other.has_batch]
             share = math.ceil(len(self._waiting) / (len(free) + 1))
