@@ -32,7 +32,7 @@ from loadbay.models.backends.missing_modules import naming_missing_modules
 from loadbay.models.backends.registry import backend_for
 from loadbay.models.backends.weights import bytes_by_device, meta_tensors, weight_bytes
 from loadbay.models.tasks import Task, task_class
-from loadbay.models.tasks.warmup import keeps
+from loadbay.models.tasks.warmup import has_default_step
 
 if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration
@@ -44,7 +44,7 @@ class Loaded:
     def __init__(self, model: Model, task: Task, backend: Backend, peers: Mapping[str, Model]) -> None:
         self.model, self.task, self.backend, self.peers = model, task, backend, peers
         self.spec, self.device, self.pid = task.spec, task.device, os.getpid()
-        self.takes_one_at_a_time = runs_singly(self.spec) and keeps(model, "inference")
+        self.takes_one_at_a_time = runs_singly(self.spec) and has_default_step(model, "inference")
         self.bytes, self.holds = _measure(model, backend, self.device, peers)
         self.warnings: Sequence[Failure] = ()
         self._is_verified = False
@@ -195,9 +195,9 @@ def _load_path(spec: ModelSpec, backend: Backend, device: torch.device) -> Any:
 
 def _refuse_echo(model: Model, spec: ModelSpec, kept_nothing: bool) -> None:
     """With no module, `inference` returns its inputs. That suits a class whose other steps do the work."""
-    if model.module is not None or spec.path is None or not keeps(model, "inference"):
+    if model.module is not None or spec.path is None or not has_default_step(model, "inference"):
         return
-    if kept_nothing or (keeps(model, "preprocess") and keeps(model, "postprocess")):
+    if kept_nothing or (has_default_step(model, "preprocess") and has_default_step(model, "postprocess")):
         message = f"`load` of `{spec.class_}` returned nothing, so each answer would be its own request."
         hint = "End `load` with `return`, and the module. Or give the class an `inference`."
         raise LoadError(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=spec.where("class")))

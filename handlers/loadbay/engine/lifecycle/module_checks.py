@@ -9,12 +9,12 @@ from loadbay.failures import Failure, Kind
 from loadbay.model import Model
 from loadbay.models.tasks import Task
 from loadbay.models.tasks.signature import missing_forward
-from loadbay.models.tasks.warmup import keeps
+from loadbay.models.tasks.warmup import has_default_step
 
 
 def check_module(model: Model, task: Task) -> Iterator[Failure]:
     spec, module = task.spec, model.module
-    is_called = task.calls_forward and module is not None and keeps(model, "inference")
+    is_called = task.calls_forward and module is not None and has_default_step(model, "inference")
     if is_called and (obstacle := missing_forward(module) or task.obstacle(module)):
         yield Failure(
             Kind.CONFIG_INVALID,

@@ -22,7 +22,7 @@ from loadbay.model import BadRequest, Model, Request, Response, infer, safe_batc
 from loadbay.models.backends.handler.errors import refusal_answer
 from loadbay.models.backends.handler.rows import Row
 from loadbay.models.tasks import Task
-from loadbay.models.tasks.warmup import keeps
+from loadbay.models.tasks.warmup import has_default_step
 
 log = logging.getLogger("loadbay")
 
@@ -108,7 +108,11 @@ class _Batch:
     def _joined(self, indices: list[int]) -> bool:
         """Run the requests as one input, and convert the output once. False if they cannot be joined."""
         task, model = self._loaded.task, self._model
-        if len(indices) < 2 or model.module is None or not all(keeps(model, step) for step in _STEPS):
+        if (
+            len(indices) < 2
+            or model.module is None
+            or not all(has_default_step(model, step) for step in _STEPS)
+        ):
             return False
         joined = self._step(indices, partial(task.join, [self._requests[index] for index in indices]))
         if joined is None:
@@ -127,7 +131,7 @@ class _Batch:
         made = {index: self._step([index], partial(self._input, index), may_retry) for index in indices}
         inputs = {index: value for index, value in made.items() if value is not _FAILED}
         for group in safe_batches(self._model, list(inputs)):
-            if len(group) > 1 and not keeps(self._model, "preprocess"):
+            if len(group) > 1 and not has_default_step(self._model, "preprocess"):
                 with suppress(Exception):  # What cannot be copied is made again.
                     self._copies |= deepcopy({index: inputs[index] for index in group})
             outputs = self._step(

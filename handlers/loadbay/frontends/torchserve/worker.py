@@ -134,7 +134,7 @@ class _Worker:
         """Exit once the requests in hand have been answered. TorchServe then starts another worker."""
         self._restart_at = self._restart_at or time.monotonic() + _DRAIN_SECONDS
         if self._adapter.is_idle or time.monotonic() > self._restart_at:
-            log.error("loadbay: the CUDA context is spoilt, so the worker restarts")
+            log.error("loadbay: the CUDA context is unusable, so the worker restarts")
             self._engine.abandon()
             threading.Timer(_REPLY_SECONDS, os._exit, [1]).start()
 

@@ -23,7 +23,7 @@ from loadbay.models.tasks.image_input import MAX_PIXELS, decode_image, decoding_
 from loadbay.models.tasks.precision import Precision
 from loadbay.models.tasks.signature import parameters, unfilled
 from loadbay.models.tasks.task import Task
-from loadbay.models.tasks.warmup import batching_agrees, keeps, sample_file, verify_model
+from loadbay.models.tasks.warmup import batching_agrees, has_default_step, sample_file, verify_model
 
 # A request's parameters pass from step to step as this attribute of its tensors.
 _PARAMETERS = "loadbay_parameters"
@@ -104,7 +104,9 @@ class ImageClassification(Task):
 
     @torch.inference_mode()
     def warm_up(self, model: Model) -> bool:
-        self._takes_parameters = keeps(model, "inference") and keeps(model, "postprocess")
+        self._takes_parameters = has_default_step(model, "inference") and has_default_step(
+            model, "postprocess"
+        )
         samples = [_noise(seed) for seed in range(3)]
         verify = partial(verify_model, self, model, self._sample_file, samples[0])
         verified = verify()

@@ -28,7 +28,7 @@ from loadbay.models.tasks.media_input import Sound
 from loadbay.models.tasks.pipeline_inputs import read_inputs
 from loadbay.models.tasks.task import Task
 from loadbay.models.tasks.texts import text_or_json
-from loadbay.models.tasks.warmup import keeps, probe_passes, run_sample, sample_file
+from loadbay.models.tasks.warmup import has_default_step, probe_passes, run_sample, sample_file
 
 MAX_PAIRS = 1024
 
@@ -107,7 +107,7 @@ class Pipeline(Task):
     def warm_up(self, model: Model) -> bool:
         if self._sample_file:
             return super().warm_up(model)
-        if not keeps(model, "load") and not hasattr(model.module, "task"):
+        if not has_default_step(model, "load") and not hasattr(model.module, "task"):
             return False  # The class has loaded something other than a pipeline.
         sample = self._sample(model.module)
         if self._task.inputs == "chat":  # Each family marks an image in a prompt in its own way.

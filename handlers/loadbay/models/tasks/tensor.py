@@ -24,7 +24,7 @@ from loadbay.models.tasks.precision import Precision
 from loadbay.models.tasks.signature import parameters, takes_one_dict, unfilled
 from loadbay.models.tasks.task import Joined, Task
 from loadbay.models.tasks.trees import describe, leaves, map_tensors, tensors_in
-from loadbay.models.tasks.warmup import keeps, probe_passes, run_sample, sample_file
+from loadbay.models.tasks.warmup import has_default_step, probe_passes, run_sample, sample_file
 
 _MOST_PROBE_VALUES = 1 << 26
 
@@ -127,13 +127,13 @@ class TensorTask(Task):
 
     @torch.inference_mode()
     def warm_up(self, model: Model) -> bool:
-        if isinstance(model.module, DeclaredModule) and keeps(model, "inference"):
+        if isinstance(model.module, DeclaredModule) and has_default_step(model, "inference"):
             self._adopt(model, model.module)
         if isinstance(self._sample, tuple) and callable(model.module):
             self._names = [one.name for one in parameters(model.module)]
         if self._sample_file:
             run_sample(self.spec, partial(model.predict, [self._sample_file]))
-            if keeps(model, "preprocess"):
+            if has_default_step(model, "preprocess"):
                 self._warmed_with = describe(self.preprocess(self._sample_file))
             return True
         if self._sample is None:
@@ -141,7 +141,7 @@ class TensorTask(Task):
         if self._is_declared:
             return self._probe(model)
         sample = map_tensors(_ones_like, self._sample)
-        if keeps(model, "preprocess"):
+        if has_default_step(model, "preprocess"):
             run_sample(self.spec, partial(model.predict, [Request(sample)]))
         elif callable(model.module):
             run_sample(self.spec, partial(self._call, model.module, sample))
@@ -155,7 +155,7 @@ class TensorTask(Task):
         if self._sample is None and module.inputs:
             declared = tuple(map(_sample_of, module.inputs.values()))
             self._sample, self._is_declared = declared if len(declared) > 1 else declared[0], True
-        if len(module.output_names) == 1 and keeps(model, "postprocess"):
+        if len(module.output_names) == 1 and has_default_step(model, "postprocess"):
             self._lone_output = module.output_names[0]
 
     def _probe(self, model: Model) -> bool:

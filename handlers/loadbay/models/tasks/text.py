@@ -27,7 +27,13 @@ from loadbay.models.tasks.text_options import INPUT_OPTIONS, NO_OPTIONS, TextOpt
 from loadbay.models.tasks.texts import NAMES, Text, content_of, split_options, texts_in
 from loadbay.models.tasks.tokens import FIELDS, Encoder, Tokens, arguments, length_of
 from loadbay.models.tasks.trees import describe
-from loadbay.models.tasks.warmup import batching_agrees, keeps, probe_passes, sample_file, verify_model
+from loadbay.models.tasks.warmup import (
+    batching_agrees,
+    has_default_step,
+    probe_passes,
+    sample_file,
+    verify_model,
+)
 
 _TEXTS_PER_CALL = 32
 # Attention may take memory by the square of a call's width.
@@ -143,7 +149,7 @@ class TextTask(Task):
 
     @torch.inference_mode()
     def warm_up(self, model: Model) -> bool:
-        if not (keeps(model, "inference") and keeps(model, "postprocess")):
+        if not (has_default_step(model, "inference") and has_default_step(model, "postprocess")):
             self.output_options = ()  # They would not get through the class's own steps.
         if callable(model.module):
             self._probe(model.module)

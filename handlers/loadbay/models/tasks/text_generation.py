@@ -20,7 +20,7 @@ from loadbay.models.llm.scheduler import scheduler_for
 from loadbay.models.tasks.generation_options import Options, read_options
 from loadbay.models.tasks.task import Task
 from loadbay.models.tasks.texts import MAX_CHARACTERS, read_texts
-from loadbay.models.tasks.warmup import keeps, run_sample, sample_file
+from loadbay.models.tasks.warmup import has_default_step, run_sample, sample_file
 
 DEFAULT_NEW_TOKENS = 512
 # No real text comes near this, so what is longer is refused without the cost of tokenising it.
@@ -46,7 +46,9 @@ class TextGeneration(Task):
         self.defaults = read_defaults(self.spec, engine.folder, engine.vocabulary, end_tokens)
         self.chat_template = ChatTemplate(self.spec.name, self._tokenizer, engine.folder)
         self.scheduler = scheduler_for(self.spec.name, engine)
-        self.generates = all(keeps(model, step) for step in ("preprocess", "inference", "postprocess"))
+        self.generates = all(
+            has_default_step(model, step) for step in ("preprocess", "inference", "postprocess")
+        )
 
         # Two tokens, since reading a prompt and continuing from the cache run different code.
         sample = Prompt(self.encode("Hello")[:1], min(2, engine.max_length - 1), Sampling())

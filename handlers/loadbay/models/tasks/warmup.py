@@ -23,7 +23,7 @@ _TOLERANCE = 2e-5
 _ROUNDING_STEPS = 4
 
 
-def keeps(model: Model, step: str) -> bool:
+def has_default_step(model: Model, step: str) -> bool:
     """Whether the model's class leaves this step to the task."""
     return getattr(getattr(model, step), "__func__", None) is getattr(Model, step)
 
@@ -57,13 +57,13 @@ def run_sample(spec: ModelSpec, run: Callable[[], Any]) -> None:
 
 def verify_model(task: Task, model: Model, from_file: Request | None, built_in: Request) -> bool:
     """Run the user's sample, or else the task's own. False if the model's class lets neither run."""
-    if from_file or keeps(model, "preprocess"):
+    if from_file or has_default_step(model, "preprocess"):
         run_sample(task.spec, lambda: model.predict([from_file or built_in]))
         return True
-    if not callable(model.module) or not keeps(model, "inference"):
+    if not callable(model.module) or not has_default_step(model, "inference"):
         return False
     # The class may feed its module differently from the task, so a refusal proves nothing.
-    finish = task.postprocess if keeps(model, "postprocess") else refuse_meta
+    finish = task.postprocess if has_default_step(model, "postprocess") else refuse_meta
     return probe_passes(lambda: finish(task.inference(model.module, [task.preprocess(built_in)])[0]))
 
 

@@ -5,6 +5,7 @@ from copy import copy
 from typing import Any
 
 from loadbay.model import BadRequest
+from loadbay.models.backends.settings import usable_positions
 from loadbay.models.tasks.fitting.run import MAX_ANSWER_VALUES, Run, refuse_over
 from loadbay.models.tasks.fitting.windows import read_in_windows
 
@@ -24,8 +25,7 @@ _USUAL_DOC_STRIDE = 256
 
 
 def positions_of(model: Any) -> int | None:
-    positions = max(0, getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0)
-    return (positions - 2 if positions % 64 == 2 else positions) or None  # RoBERTa counts from 2.
+    return usable_positions(getattr(model.config.get_text_config(), "max_position_embeddings", None))
 
 
 def fit_tagging(run: Run) -> None:

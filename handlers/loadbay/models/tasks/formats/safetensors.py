@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from loadbay.answer import Answer
+from loadbay.files.formats.safetensors import header_end
 from loadbay.model import BadRequest, Request
 from loadbay.models.tasks.formats.output_names import named_outputs
 
@@ -14,7 +15,7 @@ _MAX_HEADER_BYTES = 1 << 20
 
 
 def read(request: Request, sample: Any) -> dict[str, torch.Tensor]:
-    if _MAX_HEADER_BYTES < int.from_bytes(request.body[:8], "little") <= len(request.body):
+    if _MAX_HEADER_BYTES < header_end(request.body) <= len(request.body):
         raise BadRequest("The safetensors header is over 1 MiB. Send fewer tensors, or less metadata.")
     try:
         return dict(sorted(load(request.body).items()))
