@@ -9,7 +9,7 @@ from ts.model_server import load_properties
 from typer.testing import CliRunner
 
 from loadbay.cli import app
-from loadbay.cli.serve import PROPERTIES
+from loadbay.cli.under_torchserve import PROPERTIES
 
 
 @pytest.fixture

@@ -45,6 +45,8 @@ class Call:
     """Those of a form, or a gRPC call's inputs. `repeated_fields` numbers those that share a name."""
     protocol: Literal["http", "grpc", "oip"] = "http"
     """`oip` is the Open Inference Protocol over gRPC, with the message as JSON in `body`."""
+    envelope: str | None = None
+    """The one that its route implies, where the server has none of its own."""
     may_stream: bool = False
     """The frontend can send parts of the answer before its end."""
     wants_tokens: bool = False

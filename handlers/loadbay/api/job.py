@@ -27,6 +27,7 @@ class Listener(Protocol):
     def add_tokens(self, job: Job, text: bytes) -> None:
         """Never waits, since other generations share the thread."""
 
+    def job_will_run(self) -> None: ...
     def job_has_ended(self) -> None: ...
 
 

@@ -101,8 +101,8 @@ class Router:
         return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
 
     def _open_envelope(self, call: Call) -> Envelope | None:
-        may_be_enveloped = self._envelope or call.protocol == "oip"
-        return find_envelope(call, self._envelope, self._version) if may_be_enveloped else None
+        name = self._envelope or call.envelope
+        return find_envelope(call, name, self._version) if name or call.protocol == "oip" else None
 
     def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
         if not route:

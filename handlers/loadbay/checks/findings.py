@@ -74,6 +74,17 @@ def inspect(
     return Findings(frontend, began, followed, config, failures, tuple(blocking), editable)
 
 
+def can_serve(findings: Findings) -> bool:
+    """Whether some model passed its check or may still arrive, and may serve without the others."""
+    faulty = {failure.model for failure in errors(findings.failures)}
+    specs = findings.config.specs
+    if findings.config.settings.on_failure == "exit":
+        return all(name in specs and not specs[name].required for name in faulty)
+    if findings.config.settings.repository or any(spec.urls for spec in specs.values()):
+        return not findings.blocking
+    return None not in faulty and bool(specs.keys() - faulty)
+
+
 def check_entries(config: Config, frontend: Frontend) -> list[Failure]:
     """Checks each entry against the frontend's keys and the installed packages. It reads no model's file."""
     checks = [check_versions, frontend.check_keys] if config.models else []

@@ -41,13 +41,18 @@ def follow_loading(server: Server, *, restarts: int = 0) -> dict[str, Any]:
                 )
             with suppress(NoAnswer):
                 report = fetch_report(server.base, timeout=2)
-                for name, model in report["models"].items():
-                    if shown.get(name) != model["state"]:
-                        shown[name] = model["state"]
-                        out.print(Text.assemble("  ", printable(name), ": ", state(model["state"])))
+                show_changes(report, shown)
                 if not is_loading(report):
                     return report
             time.sleep(_POLL_SECONDS)
+
+
+def show_changes(report: dict[str, Any], shown: dict[str, str]) -> None:
+    """Print each model's state that differs from the one in `shown`, and note it there."""
+    for name, model in report["models"].items():
+        if shown.get(name) != model["state"]:
+            shown[name] = model["state"]
+            out.print(Text.assemble("  ", printable(name), ": ", state(model["state"])))
 
 
 def _causes(log: str) -> str:

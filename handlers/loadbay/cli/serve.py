@@ -1,41 +1,37 @@
 """`loadbay serve`: checks a folder, and serves it until Ctrl-C."""
 
-import shutil
-import tempfile
+import os
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from loadbay.checks import Findings, inspect
-from loadbay.cli.archiver import VERSION, link
-from loadbay.cli.display import err, exit_on_error, out, show_failures, show_report
-from loadbay.cli.foreground import follow_loading, serve_forever, until_interrupted
-from loadbay.cli.names import plain_name
-from loadbay.cli.ports import DEFAULT_PORT, Ports
+from loadbay.cli.display import err, exit_on_error, show_failures
+from loadbay.cli.ports import DEFAULT_PORT, LOOPBACK
 from loadbay.cli.programs import ToolError
-from loadbay.cli.server import torchserve
-from loadbay.failures.failure import errors
-from loadbay.failures.wording import printable
-from loadbay.frontends.torchserve.checks import TorchServe
-from loadbay.frontends.torchserve.gpu_checks import check_frontend_gpus, system_metrics_would_fail
+from loadbay.failures import LoadError
 
-# The same settings as configs/config.properties, which explains them.
-PROPERTIES = {
-    "default_workers_per_model": "1",
-    "max_request_size": "33554432",
-    "max_response_size": "33554432",
-    "metrics_mode": "prometheus",
-    "model_metrics_auto_detect": "true",
-    "vmargs": "-XX:+UseSerialGC -Xms32m -XX:TieredStopAtLevel=1",
-}
+_MIB = 1 << 20
+_OWN_SERVER = "Options of loadbay's own server"
+
+
+class Frontend(str, Enum):
+    LOADBAY = "loadbay"
+    TORCHSERVE = "torchserve"
+
+
+def _own(*names: str, help: str, **more: object) -> typer.models.OptionInfo:
+    return typer.Option(*names, help=help, rich_help_panel=_OWN_SERVER, **more)  # type: ignore
 
 
 def serve(
-    folder: Annotated[
-        Path,
-        typer.Argument(metavar="DIR", exists=True, file_okay=False, help="The config and the model files."),
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", exists=True, help="A folder of models, or a loadbay archive.")
     ],
+    frontend: Annotated[
+        Frontend, typer.Option(case_sensitive=False, help="The server. `torchserve` needs Java.")
+    ] = Frontend.LOADBAY,
     port: Annotated[
         int,
         typer.Option(min=0, max=65533, help="For inference. The next two are for management and metrics."),
@@ -44,42 +40,52 @@ def serve(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="TorchServe's metrics.yaml, if handlers need yours."),
     ] = None,
+    host: Annotated[str, _own(help="The address to listen on. Beyond loopback, it needs a key.")] = LOOPBACK,
+    grpc_port: Annotated[int, _own(min=0, max=65535, help="0 takes a free one.")] = 0,
+    keys: Annotated[Path | None, _own(exists=True, dir_okay=False, help="A file of clients' keys.")] = None,
+    no_key: Annotated[bool, _own("--no-key", help="Let anyone who can reach --host call it.")] = False,
+    tls_cert: Annotated[Path | None, _own(exists=True, dir_okay=False, help="A PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, _own(exists=True, dir_okay=False, help="Its private key.")] = None,
+    max_size: Annotated[int, _own(min=1, max=2047, help="The MiB of a request or an answer.")] = 32,
+    logs: Annotated[Path | None, _own(help="The logs' folder, or - for the standard output.")] = None,
 ) -> None:
-    """Check a folder, then serve it with TorchServe on this host until Ctrl-C."""
-    folder = folder.resolve()
-    with exit_on_error(), until_interrupted(), tempfile.TemporaryDirectory(prefix="loadbay-") as store:
-        findings = inspect(folder, TorchServe(PROPERTIES))
-        host_failures = list(check_frontend_gpus(findings.config))
-        show_failures([*findings.failures, *host_failures], err)
-        if errors(host_failures) or not _can_serve(findings):
-            raise ToolError("Nothing was started. Fix the errors above.")
-        name = plain_name(folder.name)
-        properties = dict(PROPERTIES)
-        if system_metrics_would_fail():
-            properties["disable_system_metrics"] = "true"
-        if metrics_config:  # A copy, since config.properties cannot hold every path as it is.
-            properties["metrics_config"] = str(shutil.copy(metrics_config, Path(store, "metrics.yaml")))
-        with torchserve(
-            link(folder, Path(store), name),
-            name,
-            Path("logs", name),
-            ports=Ports.starting_at(port),
-            properties=properties,
-        ) as server:
-            out.print(f"Starting TorchServe. Its log is {printable(str(server.log_file))}")
-            config = findings.config
-            restarts = 0 if config.settings.on_failure == "exit" else len(config.models)
-            show_report(f"{name}/{VERSION}", follow_loading(server, restarts=restarts))
-            out.print(f"Serving at {server.base} until Ctrl-C.")
-            serve_forever(server)
+    """Check a folder or an archive, then serve it until Ctrl-C."""
+    with exit_on_error():
+        if frontend is Frontend.TORCHSERVE:
+            from loadbay.cli.under_torchserve import serve_under_torchserve
 
+            if any([host != LOOPBACK, grpc_port, keys, no_key, tls_cert, tls_key, max_size != 32, logs]):
+                raise ToolError("With --frontend torchserve, only --port and --metrics-config apply.")
+            if not path.is_dir():
+                raise ToolError(
+                    "--frontend torchserve takes a folder. Give an archive to `torchserve` itself."
+                )
+            serve_under_torchserve(path.resolve(), port, metrics_config)
+            return
 
-def _can_serve(findings: Findings) -> bool:
-    """Whether some model passed its check or may still arrive, and may serve without the others."""
-    faulty = {failure.model for failure in errors(findings.failures)}
-    specs = findings.config.specs
-    if findings.config.settings.on_failure == "exit":
-        return all(name in specs and not specs[name].required for name in faulty)
-    if findings.config.settings.repository or any(spec.urls for spec in specs.values()):
-        return not findings.blocking
-    return None not in faulty and bool(specs.keys() - faulty)
+        from loadbay.cli.own_server import serve_own
+        from loadbay.frontends.server.keys import Keys
+        from loadbay.frontends.server.limits import Limits
+        from loadbay.frontends.server.server import Tls
+
+        if bool(tls_cert) != bool(tls_key):
+            raise ToolError("TLS needs both --tls-cert and --tls-key.")
+        try:
+            known = Keys(os.environ.get("LOADBAY_KEY", "").strip(), keys)
+        except LoadError as error:
+            show_failures(error.failures, err)
+            raise ToolError("Nothing was started. Fix the keys file.") from None
+        if known and no_key:
+            raise ToolError("--no-key contradicts LOADBAY_KEY or --keys. Leave one out.")
+        serve_own(
+            path,
+            host=host,
+            port=port,
+            grpc_port=grpc_port,
+            keys=known,
+            may_run_open=no_key,
+            tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
+            limits=Limits(request_bytes=max_size * _MIB, response_bytes=max_size * _MIB),
+            logs=logs,
+            metrics_config=metrics_config,
+        )

@@ -1,6 +1,7 @@
 """The engine: one worker's models, their queues and their report. It is all that a frontend talks to."""
 
 import gc
+import logging
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +13,9 @@ import torch
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Done, OnEvent
 from loadbay.api.report import Report, is_ready, unready
-from loadbay.api.responses import within_limit
+from loadbay.api.responses import inference_failure, within_limit
 from loadbay.api.router import Router
-from loadbay.api.traffic import Activity, Traffic
+from loadbay.api.traffic import NO_MODEL, Activity, Traffic
 from loadbay.checks import Findings
 from loadbay.config import ModelSpec, Settings
 from loadbay.engine.exchange import Exchange
@@ -36,12 +37,14 @@ from loadbay.engine.status.metrics import Sample
 from loadbay.engine.status.model_entry import model_entry
 from loadbay.engine.status.status import Status
 from loadbay.engine.status.status_store import StatusStore
-from loadbay.failures import listed
+from loadbay.failures import listed, summary, traceback_text
 from loadbay.failures.request_errors import ClientLeft, RequestError
 from loadbay.files.watching.polling import Poller
 from loadbay.host.processes.launcher import launcher
 from loadbay.host.telemetry.trace import Trace
 from loadbay.models.backends.registry import backend_for
+
+log = logging.getLogger("loadbay")
 
 _FORK_SERVER_IDLE_SECONDS = 60
 _TIMEOUT_POLL_SECONDS = 0.1
@@ -167,12 +170,15 @@ class Engine:
     def accept(self, call: Call, on_event: OnEvent) -> str | None:
         """The first half of `submit`: route the call, and give the name of its model."""
         on_done = partial(self._end, time.monotonic(), on_event)
-        model, routed = self._router.route(call)
-        max_bytes = self.options.max_response_bytes
+        try:
+            model, routed = self._router.route(call)
+        except Exception as error:
+            log.error("loadbay: a request could not be routed%s", traceback_text(error))
+            model, routed = NO_MODEL, inference_failure(f"The request could not be routed: {summary(error)}")
         if isinstance(routed, Answer):
-            on_done(Done(call.id, within_limit(routed, max_bytes), model))
+            on_done(Done(call.id, within_limit(routed, self.options.max_response_bytes), model))
         else:
-            self._exchanges[call.id] = Exchange(call, model, routed, max_bytes, on_event, on_done)
+            self._exchanges[call.id] = Exchange(call, model, routed, self.options, on_event, on_done)
         return model
 
     def run(self, call_ids: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from loadbay.api.call import Call, Done, Part
 from loadbay.api.job import Job
 from loadbay.api.pending import Pending
 from loadbay.api.responses import inference_failure, within_limit
+from loadbay.engine.options import EngineOptions
 from loadbay.failures import summary, traceback_text
 
 log = logging.getLogger("loadbay")
@@ -20,13 +21,14 @@ class Exchange:
         call: Call,
         model: str | None,
         pending: Pending,
-        max_bytes: float,
+        options: EngineOptions,
         on_part: Callable[[Part], None],
         on_done: Callable[[Done], None],
     ) -> None:
         self.jobs, self.is_started = pending.jobs, False
         self.is_streamed = call.may_stream and pending.can_stream
-        self._id, self._model, self._pending, self._max_bytes = call.id, model, pending, max_bytes
+        self._id, self._model, self._pending = call.id, model, pending
+        self._max_bytes, self._on_run = options.max_response_bytes, options.on_run
         self._on_part, self._on_done = on_part, on_done
         self._unsent_bytes = 0
         self._unfinished = list(self.jobs)
@@ -56,6 +58,9 @@ class Exchange:
         with self._changed:
             self._unsent_bytes -= size
             self._changed.notify_all()
+
+    def job_will_run(self) -> None:
+        self._on_run(self._id)
 
     def job_has_ended(self) -> None:
         """It may be told twice, and a timeout may interrupt it. `Done` is sent once all the same."""

@@ -43,6 +43,8 @@ class EngineOptions:
     """The environment that isolated models start in."""
     on_fatal: Callable[[], None] = lambda: None
     """Called when this process can no longer use its GPU. The frontend should replace it."""
+    on_run: Callable[[str], None] = lambda _: None
+    """Given a call's id just before a model sees it. Until then, another worker could take the call over."""
 
     @property
     def archive(self) -> str:

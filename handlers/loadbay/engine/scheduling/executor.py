@@ -101,6 +101,7 @@ class Executor:
         answered_by = {"X-Model": revision.spec.name, "X-Model-Revision": revision.id}
         for job in jobs:
             job.answered_by = answered_by
+            job.listener.job_will_run()
         profile = Trace.current.count(len(jobs))
         if revision.loaded.generator:
             self._generating_on(lease).start(jobs)

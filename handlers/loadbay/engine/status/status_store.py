@@ -114,9 +114,7 @@ class StatusStore:
             write_whole(self._file(self._id, "activity.json"), orjson.dumps(activity))
 
     def shared_by_peers(self) -> Iterator[Any]:
-        for worker in self._peer_ids():
-            with suppress(OSError, ValueError):
-                yield orjson.loads(self._file(worker, "activity.json").read_bytes())
+        return filter(None, (shared_activity(self._state_dir, worker) for worker in self._peer_ids()))
 
     def leave(self) -> None:
         with self._lock:
@@ -143,7 +141,7 @@ class StatusStore:
         return self._state_dir / "workers" / f"{worker}.{suffix}"
 
     def _peers(self) -> list[dict[str, Any]]:
-        workers = _live_workers(self._state_dir)
+        workers = live_workers(self._state_dir)
         return [snapshot for worker, snapshot in workers if worker != self._id and self._is_alike(snapshot)]
 
     def _peer_ids(self) -> list[str]:
@@ -164,12 +162,19 @@ class StatusStore:
 def local_reports(state_dir: Path | None = None) -> dict[str, Report]:
     """The report of each archive that has a live worker on this host, by `name/version`."""
     groups = defaultdict(list)
-    for _, snapshot in _live_workers(state_dir or default_state_dir()):
+    for _, snapshot in live_workers(state_dir or default_state_dir()):
         groups[snapshot["archive"], snapshot["server"]].append(snapshot)
     reports: dict[str, Report] = {}
     for (archive, server), snapshots in sorted(groups.items()):
         reports[f"{archive} (server {server})" if archive in reports else archive] = merge(snapshots)
     return reports
+
+
+def shared_activity(state_dir: Path, worker: str) -> Any:
+    """None if the worker has not shared any."""
+    with suppress(OSError, ValueError):
+        return orjson.loads((state_dir / "workers" / f"{worker}.activity.json").read_bytes())
+    return None
 
 
 def _replay(content: bytes) -> dict[str, Any]:
@@ -184,7 +189,7 @@ def _without_removed(models: dict[str, Any]) -> dict[str, Any]:
     return {name: entry for name, entry in models.items() if entry}
 
 
-def _live_workers(state_dir: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def live_workers(state_dir: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in sorted(state_dir.glob("workers/*.jsonl")):
         with suppress(OSError, ValueError, TypeError, KeyError):
             if is_held(path.with_suffix(".live")):

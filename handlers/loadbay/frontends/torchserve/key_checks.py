@@ -29,11 +29,19 @@ def check_frontend(document: Document) -> Iterator[Failure]:
             "Its frontend then loses every setting in this file, worker counts included. Rewrite the value."
         )
         yield Failure(Kind.CONFIG_INVALID, message, hint=hint, where=f"{document.path.name}:{line}")
-    for severity, keys, message in (
-        *_bad_values(data, FRONTEND_KEYS),
-        *_misplaced_keys(data),
-        *_conflicts(data),
-    ):
+    yield from check_values(document)
+    yield from _failures(_conflicts(data), document)
+
+
+def check_values(document: Document) -> Iterator[Failure]:
+    """The mistakes that are such under any frontend."""
+    if isinstance(document.data, dict):
+        yield from _failures(_bad_values(document.data, FRONTEND_KEYS), document)
+        yield from _failures(_misplaced_keys(document.data), document)
+
+
+def _failures(problems: Iterator[Problem], document: Document) -> Iterator[Failure]:
+    for severity, keys, message in problems:
         yield Failure(Kind.CONFIG_INVALID, message, severity=severity, where=document.where(*keys))
 
 

@@ -1,0 +1,70 @@
+"""The HTTP ports."""
+
+import asyncio
+import resource
+import socket
+import ssl
+from contextlib import suppress
+from functools import partial
+
+import uvicorn
+from uvicorn.server import ServerState
+
+from loadbay.frontends.server.connections import Connection, enforce_deadlines
+from loadbay.frontends.server.http import Application
+from loadbay.frontends.server.limits import Limits
+
+_BACKLOG = 2048
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Raises `OSError`. Connections wait in its backlog until it is served."""
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+
+
+class Listeners:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._state = limits, ServerState()
+        self._servers: list[asyncio.Server] = []
+        self._deadlines: asyncio.Task[None] | None = None
+
+    async def serve(self, listener: socket.socket, app: Application, tls: ssl.SSLContext | None) -> None:
+        limits = self._limits
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=limits.idle_seconds,
+            limit_concurrency=min(limits.connections, _allow_descriptors(limits.connections)),
+        )
+        connect = partial(Connection, limits, config=config, server_state=self._state, app_state={})
+        handshake = limits.read_seconds if tls else None
+        self._servers.append(
+            await asyncio.get_running_loop().create_server(
+                connect, sock=listener, ssl=tls, backlog=_BACKLOG, ssl_handshake_timeout=handshake
+            )
+        )
+        if not self._deadlines:
+            self._deadlines = asyncio.create_task(enforce_deadlines(self._state.connections, limits))
+
+    async def drain(self) -> None:
+        """Take no more requests, and wait for those in hand."""
+        for server in self._servers:
+            server.close()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+        while self._state.connections:
+            await asyncio.sleep(0.02)
+
+
+def _allow_descriptors(connections: int) -> int:
+    """Gives how many connections leave enough for the workers, the logs and the state files."""
+    spare = 256
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, connections + spare)), hard))
+    return max(spare // 4, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - spare)

@@ -1,0 +1,211 @@
+"""An archive's workers and the calls that they hold. It bounds each model's queue, and outlives a worker."""
+
+import asyncio
+import re
+import time
+from collections import Counter, deque
+from typing import IO, Any
+
+from loadbay.api.call import Call, Done, Part
+from loadbay.api.openai.errors import openai_error
+from loadbay.api.pending import event
+from loadbay.api.responses import error_response
+from loadbay.api.traffic import NO_MODEL, Traffic
+from loadbay.failures import Failure, Kind, human_bytes
+from loadbay.failures.request_errors import (
+    ClientLeft,
+    InferenceTimeout,
+    ModelBusy,
+    ModelCrashed,
+    RequestError,
+)
+from loadbay.frontends.server import messages
+from loadbay.frontends.server.limits import Limits
+from loadbay.frontends.server.messages import Checked, Listing, Served
+from loadbay.frontends.server.supervisor import Supervisor
+from loadbay.frontends.server.ticket import Ticket
+from loadbay.frontends.server.worker_process import WorkerProcess
+
+_SWEEP_SECONDS = 0.1
+_STALL_SECONDS = 1
+# A call that has seen this many workers die before it ran may be what kills them.
+_MOST_SENDS = 8
+_PREFERENCE = {"ready": 0, "loading": 1, "idle": 2, "failed": 3}
+_MODEL_IN_JSON = re.compile(rb'"model"\s*:\s*"([\w.-]{1,200})"')
+
+
+class Pool:
+    def __init__(self, served: Served, limits: Limits, log_file: IO[bytes]) -> None:
+        self.served, self._limits = served, limits
+        self.supervisor = Supervisor(served, limits.response_bytes, log_file, self._on_message, self._on_end)
+        self.checked: Checked | None = None
+        self.refusal: str | None = None
+        self.listing = Listing({}, None)
+        """The last that any worker has sent."""
+        self.traffic = Traffic()
+        self.traffic.depths = lambda: +self._depths
+        self._tickets: dict[str, Ticket] = {}
+        self._depths, self._bytes = Counter[str](), Counter[str]()
+        self._free_slots = deque(range(messages.SLOTS))
+        """The longest free comes first, since a worker may yet mark the cancelled call that had one."""
+        client_timeout = self.supervisor.document.top_level("clientTimeoutInMills", 0) / 1000
+        self._patience = client_timeout if client_timeout > 0 else self.supervisor.deployment.response_timeout
+
+    @property
+    def ready_workers(self) -> list[WorkerProcess]:
+        return [worker for worker in self.supervisor.workers.values() if worker.listing]
+
+    async def start(self) -> None:
+        self._sweeper = asyncio.create_task(self._sweep())
+        await self.supervisor.resize(self.supervisor.deployment.workers.count)
+
+    async def stop(self) -> None:
+        """The calls that are left fail."""
+        self._sweeper.cancel()
+        for ticket in list(self._tickets.values()):
+            self._fail(ticket, InferenceTimeout("The server has stopped."))
+        await self.supervisor.resize(0)
+
+    def submit(self, call: Call) -> Ticket:
+        ticket = Ticket(call, self.named_model(call) or self._default_model(), self)
+        if refusal := self._refusal(ticket):
+            self._answer(ticket, _failed(ticket, refusal))
+            return ticket
+        self._tickets[call.id], ticket.slot = ticket, self._free_slots.popleft()
+        self._depths[ticket.model] += 1
+        self._bytes[ticket.model] += ticket.size
+        self._send(ticket)
+        return ticket
+
+    def cancel(self, ticket: Ticket) -> None:
+        if ticket.call.id in self._tickets:
+            self._fail(ticket, ClientLeft("The client has left."))
+
+    def named_model(self, call: Call) -> str | None:
+        """For the queues alone. The engine reads the whole request, and has the last word."""
+        models = self.listing.models
+        if (routed := call.route.partition("/")[0]) in models:
+            return routed
+        in_json = _MODEL_IN_JSON.search(call.body)
+        names = [*call.names, in_json[1].decode() if in_json else ""]
+        return next((name for name in names if name in models), None)
+
+    def _default_model(self) -> str:
+        models, default = self.listing.models, self.listing.default
+        return next(iter(models)) if len(models) == 1 else default or NO_MODEL
+
+    def _refusal(self, ticket: Ticket) -> ModelBusy | None:
+        name, limits = ticket.model, self._limits
+        listed, depth = self.listing.models.get(name), self._depths[name]
+        subject = name if listed else "The server"
+        if listed and listed.max_queue:
+            if depth >= listed.max_queue:
+                return ModelBusy(f"{name} already has the {listed.max_queue} requests of its `max_queue`.")
+        elif depth >= limits.queue_requests or not self._free_slots:
+            return ModelBusy(
+                f"{subject} already has {depth} requests. A model's `max_queue` sets this limit."
+            )
+        if depth and (self._bytes[name] + ticket.size > limits.queue_bytes or not self._free_slots):
+            return ModelBusy(f"{subject} already has requests of {human_bytes(self._bytes[name])}.")
+        return None
+
+    def _send(self, ticket: Ticket) -> None:
+        """To the least busy worker that has its model. Without any worker, it waits."""
+
+        def cost(worker: WorkerProcess) -> tuple[int, int]:
+            listed = worker.listing.models.get(ticket.model) if worker.listing else None
+            return _PREFERENCE[listed.state if listed else "failed"], worker.calls
+
+        if not (workers := self.ready_workers):
+            return
+        ticket.worker = worker = workers[0] if len(workers) == 1 else min(workers, key=cost)
+        ticket.sends += 1
+        worker.calls += 1
+        worker.running[ticket.slot] = 0
+        worker.send(messages.Run(ticket.slot, ticket.call))
+
+    def _send_waiting(self) -> None:
+        for ticket in [ticket for ticket in self._tickets.values() if not ticket.worker]:
+            self._send(ticket)
+
+    def _on_message(self, worker: WorkerProcess, message: Any) -> None:
+        if isinstance(message, Done):
+            if ticket := self._tickets.get(message.id):
+                self._end(ticket, message)
+        elif isinstance(message, Part):
+            if ticket := self._tickets.get(message.id):
+                ticket.put(message)
+        elif isinstance(message, Listing):
+            is_new, self.listing = not worker.listing, message
+            worker.listing = message if worker.is_alive and not worker.is_retiring else None
+            if is_new:
+                self._send_waiting()
+        elif isinstance(message, messages.Retiring):
+            worker.listing, worker.is_retiring = None, True
+        elif isinstance(message, Checked):
+            self.checked = message
+        elif isinstance(message, messages.Refused):
+            self.refusal = message.reason
+
+    def _on_end(self, worker: WorkerProcess, how: str) -> None:
+        for ticket in [ticket for ticket in self._tickets.values() if ticket.worker is worker]:
+            if ticket.has_run or ticket.sends >= _MOST_SENDS:
+                self._fail(ticket, _crash(ticket.model, how))
+            else:
+                ticket.worker = None
+        self._send_waiting()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            now = time.monotonic()
+            for ticket in list(self._tickets.values()):
+                if now - ticket.arrived > self._patience and not ticket.has_run:
+                    self._fail(ticket, InferenceTimeout(f"It waited {self._patience:g} s, and did not run."))
+                elif self._holds_others_up(ticket, now):
+                    self._fail(ticket, ClientLeft("The client stopped reading while others waited."))
+
+    def _holds_others_up(self, ticket: Ticket, now: float) -> bool:
+        """A class that streams answers no one else, and would soon have to wait for this client."""
+        is_far_behind = ticket.unsent_bytes > self._limits.response_bytes / 2
+        return is_far_behind and now - ticket.read_at > _STALL_SECONDS and self._depths[ticket.model] > 1
+
+    def _fail(self, ticket: Ticket, error: RequestError) -> None:
+        if ticket.worker:
+            ticket.worker.send(messages.Cancel(ticket.call.id))
+        self._end(ticket, _failed(ticket, error))
+
+    def _end(self, ticket: Ticket, done: Done) -> None:
+        del self._tickets[ticket.call.id]
+        self._depths[ticket.model] -= 1
+        self._bytes[ticket.model] -= ticket.size
+        self._free_slots.append(ticket.slot)
+        if ticket.worker:
+            ticket.worker.calls -= 1
+            ticket.worker = None
+        self._answer(ticket, done)
+
+    def _answer(self, ticket: Ticket, done: Done) -> None:
+        if done.model is not None:
+            self.traffic.count(done.model, done.answer.status, time.monotonic() - ticket.arrived)
+        ticket.put(done)
+
+
+def _failed(ticket: Ticket, error: RequestError) -> Done:
+    answer = error_response(error)
+    if not ticket.call.route.startswith("v1/"):
+        return Done(ticket.call.id, answer, ticket.model)
+    answer = openai_error(answer)
+    return Done(ticket.call.id, answer, ticket.model, event(answer.body))
+
+
+def _crash(model: str, how: str) -> ModelCrashed:
+    failure = Failure(
+        Kind.CRASHED,
+        f"The worker {how} while it ran this request.",
+        stage="inference",
+        model=None if model == NO_MODEL else model,
+        hint="Another model may be the cause. The next worker names it in the report, and isolates it.",
+        retryable=True,
+    )
+    return ModelCrashed(failure.message, [failure])

@@ -1,0 +1,168 @@
+"""An engine behind a socket to the frontend."""
+
+import mmap
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any, NoReturn
+
+from loadbay.api.archive_versions import is_handler
+from loadbay.api.call import Call, Done, Part
+from loadbay.checks import Findings
+from loadbay.checks.config_entries import read_config
+from loadbay.config import CONFIG_NAME, Config
+from loadbay.engine.engine import Engine
+from loadbay.engine.follower import start_following
+from loadbay.engine.options import EngineOptions
+from loadbay.engine.runtime.placement import assigned_device
+from loadbay.frontends.server import messages
+from loadbay.frontends.server.checks import OwnServer
+from loadbay.frontends.server.messages import Listed, Listing, Start, frame, read_frame
+from loadbay.frontends.torchserve.deployment import derive_timeouts
+from loadbay.host.processes.launcher import Launch
+from loadbay.models.backends.handler.server import ServerSettings
+from loadbay.models.ranks.rank_group import RankGroup
+
+_LISTING_SECONDS = 0.2
+_OPENING_SECONDS = 5
+_DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
+
+
+class Worker:
+    def __init__(
+        self, start: Start, findings: Findings, connection: socket.socket, running: int, launch: Launch
+    ) -> None:
+        self._start, self._connection = start, connection
+        self._running = mmap.mmap(running, messages.SLOTS)
+        self._slots: dict[str, int] = {}
+        self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self._listed: object = None
+        served = start.served
+        ServerSettings.current = ServerSettings(served.properties, served.metrics_config, served.envelope)
+        options = _options(start, findings.config, connection, launch, self._retire, self._mark_running)
+        self._engine = Engine(findings, options)
+
+    def serve(self, reader: IO[bytes]) -> NoReturn:
+        engine = self._engine
+        engine.status.keep_up()
+        # Requests that have outlived one worker wait for the next one's models as they would for lazy ones.
+        patience = engine.options.timeouts.load
+        engine.hold_requests_for_loads(
+            patience if self._start.is_restart else min(patience, _OPENING_SECONDS)
+        )
+        try:
+            engine.start()
+        except RuntimeError as error:
+            self._connection.sendall(frame([messages.Refused(str(error))]))
+            os._exit(1)
+        threading.Thread(target=self._write, name="loadbay-answers", daemon=True).start()
+        while received := read_frame(reader):
+            self._take(received)
+        self._exit(0, drain_seconds=0)
+
+    def _take(self, received: list[Any]) -> None:
+        calls: list[Call] = []
+        cancelled = []
+        for message in received:
+            match message:
+                case messages.Run(slot, call):
+                    self._slots[call.id] = slot
+                    calls.append(call)
+                case messages.Cancel(call_id):
+                    cancelled.append(call_id)
+                case messages.Acknowledge(call_id, size):
+                    self._engine.acknowledge(call_id, size)
+        for call in calls:
+            self._engine.accept(call, self._on_event)
+        for call_id in cancelled:
+            self._engine.cancel(call_id)
+        self._engine.run([call.id for call in calls])
+
+    def _mark_running(self, call_id: str) -> None:
+        if (slot := self._slots.get(call_id)) is not None:
+            self._running[slot] = 1
+
+    def _on_event(self, event: Part | Done) -> None:
+        if isinstance(event, Done):
+            self._slots.pop(event.id, None)
+        self._outbox.put(event)
+
+    def _write(self) -> None:
+        """Whatever is ready goes in one frame."""
+        list_at = 0.0
+        with suppress(OSError):  # The frontend has gone, and the main thread is about to notice.
+            while True:
+                ready = []
+                if time.monotonic() >= list_at:
+                    ready += self._new_listing()
+                    list_at = time.monotonic() + _LISTING_SECONDS
+                if not ready:
+                    with suppress(Empty):
+                        ready.append(self._outbox.get(timeout=_LISTING_SECONDS))
+                while not self._outbox.empty():
+                    ready.append(self._outbox.get())
+                if ready:
+                    self._connection.sendall(frame(ready))
+
+    def _new_listing(self) -> list[Listing]:
+        engine, before = self._engine, self._listed
+        self._listed = (engine.status.changes, engine.settings.default)
+        if self._listed == before:
+            return []
+        models = {
+            name: Listed(slot.state, slot.spec.max_queue if slot.spec else None, is_handler(slot))
+            for name, slot in engine.models.items()
+        }
+        return [Listing(models, engine.settings.default, engine.settings.ui)]
+
+    def _retire(self) -> None:
+        self._outbox.put(messages.Retiring())
+        threading.Thread(target=self._exit, args=[1, _DRAIN_SECONDS], name="loadbay-exit").start()
+
+    def _exit(self, status: int, drain_seconds: float) -> NoReturn:
+        """A load that hangs must not keep the process."""
+        closing = threading.Thread(target=self._engine.close, args=[drain_seconds], daemon=True)
+        closing.start()
+        closing.join(drain_seconds + _CLOSE_SECONDS)
+        self._engine.abandon()
+        os._exit(status)
+
+
+def follow(start: Start, connection: socket.socket, launch: Launch) -> None:
+    """What a rank other than 0 does, until the frontend closes its socket."""
+    name = start.served.config_name or CONFIG_NAME
+    config = read_config(start.served.folder, name, lambda _: {}, OwnServer().deployment)
+    start_following(config, _options(start, config, connection, launch))
+    connection.recv(1)
+
+
+def _options(
+    start: Start,
+    config: Config,
+    connection: socket.socket,
+    launch: Launch,
+    on_fatal: Callable[[], None] = lambda: None,
+    on_run: Callable[[str], None] = lambda _: None,
+) -> EngineOptions:
+    served = start.served
+    return EngineOptions(
+        name=served.name,
+        version=served.version,
+        device=assigned_device(start.gpu),
+        ranks=RankGroup(start.group, start.rank, start.ranks) if start.ranks > 1 else RankGroup(),
+        workers=start.workers,
+        server=start.server,
+        batch_size=config.deployment.batch_size,
+        timeouts=derive_timeouts({}, config.document, served.name, served.version),
+        max_response_bytes=start.max_response_bytes,
+        envelope=served.envelope,
+        owns_process=True,
+        connection=connection.fileno(),
+        launch=launch,
+        on_fatal=on_fatal,
+        on_run=on_run,
+    )

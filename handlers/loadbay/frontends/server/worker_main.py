@@ -1,0 +1,43 @@
+"""The start of a worker's process: it checks its folder, and only then imports torch."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+
+from loadbay.checks import inspect
+from loadbay.checks.findings import can_serve
+from loadbay.frontends.server.checks import OwnServer
+from loadbay.frontends.server.messages import Checked, Start, frame, read_frame
+from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.host.state_dir import default_state_dir
+
+
+def main(descriptor: int, running: int) -> None:
+    """`descriptor` is the socket to the frontend, and `running` the memory in which calls are marked."""
+    for inherited in (descriptor, running):
+        os.set_inheritable(inherited, False)
+    connection, launch = socket.socket(fileno=descriptor), Launch()
+    reader = connection.makefile("rb")
+    start: Start = read_frame(reader)[0]
+    line = f"%(asctime)s %(levelname)s worker-{start.worker} %(message)s"
+    logging.basicConfig(stream=sys.stdout, level=logging.INFO, format=line)
+
+    if start.rank:
+        from loadbay.frontends.server.worker import follow
+
+        follow(start, connection, launch)
+        return
+    findings = inspect(start.served.folder, OwnServer(), start.served.config_name, recall=True)
+    config = findings.config
+    state_dir = config.folder / (config.settings.state_dir or default_state_dir().absolute())
+    connection.sendall(frame([Checked(findings.failures, can_serve(findings), state_dir)]))
+    # A language model's check runs operators, whose threads a copy of this process would lack.
+    may_fork = "torch" not in sys.modules and threading.active_count() == 1
+
+    from loadbay.frontends.server.worker import Worker
+
+    if may_fork and (start.served.properties or any(spec.wants_process for spec in config.specs.values())):
+        launcher.split_off_server()
+    Worker(start, findings, connection, running, launch).serve(reader)
