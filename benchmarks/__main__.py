@@ -23,7 +23,7 @@ from benchmarks.rows import ROWS
 from benchmarks.workloads import CACHE
 
 CONTENDERS = [*SERVERS, "loadbay-optimize", "loadbay-continuous", "loadbay-continuous-8", "loadbay-ranks"]
-CONTENDERS += ["loadbay-replicas", "stock-float32", "mlserver-optimize", "mlserver-onnx"]
+CONTENDERS += ["loadbay-server", "loadbay-replicas", "stock-float32", "mlserver-optimize", "mlserver-onnx"]
 
 
 def setting(text: str) -> tuple[str, str, list]:

@@ -41,6 +41,7 @@ class Settings:
     onnx: bool = False  # a peer is handed the models as ONNX files
     fast_queue: bool = True  # LitServe's ZeroMQ transport
     continuous: bool = False  # loadbay's continuousBatching, under which `batch` is the requests it may hold
+    own_server: bool = False  # loadbay's own frontend, in place of TorchServe's
     model_threads: bool = False  # MLServer runs each model on a thread of its own
     ranks: int = 1  # over which loadbay splits a language model
     replicas: int = 1  # loadbay's processes for an image model
@@ -50,6 +51,7 @@ class Settings:
 
 CONTINUOUS = Settings(threads=0, batch=64, continuous=True)
 """loadbay's mode in which no model waits for another."""
+OWN_SERVER = Settings(threads=0, batch=64, own_server=True)
 
 
 class Contender(ABC):

@@ -1,4 +1,4 @@
-"""loadbay and a stock handler, under the same TorchServe with the same settings."""
+"""loadbay and a stock handler, under the same TorchServe with the same settings, or loadbay on its own."""
 
 import json
 import shutil
@@ -41,8 +41,12 @@ class TorchServe(Contender):
 class Loadbay(TorchServe):
     base = _BASE
 
+    @property
+    def is_jvm(self):
+        return not self.settings.own_server
+
     def prepare(self, home):
-        folder = home / "source"
+        folder = home / "zoo"
         folder.mkdir()
         entries = {model.name: self._entry(model) for model in self.models}
         if self.settings.continuous:  # A model may take every slot, as it does on the other servers.
@@ -55,6 +59,8 @@ class Loadbay(TorchServe):
             config |= {"parallelType": "tp", "torchrun": launch}
         (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
         shutil.copy(ROOT / "benchmarks/user_classes.py", folder)
+        if self.settings.own_server:
+            return ["loadbay", "serve", folder, "--port", str(self.ports.inference)]
         link(folder, home / "store", "zoo")
         return self.command(home, ["zoo=zoo"])
 

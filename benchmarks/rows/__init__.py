@@ -1,6 +1,7 @@
 """Each row takes a plan and returns a result. Its docstring is its title."""
 
 from benchmarks.rows.footprint import archives, large, small, workers
+from benchmarks.rows.frontends import frontends
 from benchmarks.rows.handler_processes import crash, evictions
 from benchmarks.rows.huggingface import huggingface
 from benchmarks.rows.lazy_models import budget, scaling
@@ -17,6 +18,7 @@ ROWS = {
         crash,
         evictions,
         tiny,
+        frontends,
         workers,
         large,
         mixed,

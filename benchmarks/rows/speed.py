@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTINUOUS, Settings
+from benchmarks.contenders import CONTINUOUS, OWN_SERVER, Settings
 from benchmarks.plan import Entry, Plan
 from benchmarks.results import Result
 from benchmarks.rows.footprint import MEMORY, MIB
@@ -34,12 +34,18 @@ def tiny(plan: Plan) -> Result:
     """A tiny model"""
     # The frontend waits its whole `maxBatchDelay` for a batch that the clients cannot fill.
     continuous = {"loadbay-continuous": CONTINUOUS, "loadbay-continuous-8": replace(CONTINUOUS, batch=8)}
-    result = _race(plan, plan.entries(TINY | continuous), workloads.tiny(), jvm_warm_up=3)
+    result = _race(
+        plan,
+        plan.entries(TINY | continuous | {"loadbay-server": OWN_SERVER}),
+        workloads.tiny(),
+        jvm_warm_up=3,
+    )
     ours = result.best(RATE, "loadbay")
     stock = result.best(RATE, "stock")
     result.compare(RATE, ours, stock, at_least=1.0)
     for name in continuous:
         result.compare(RATE, result.best(RATE, name), stock, at_least=0.8)
+    result.compare(RATE, result.best(RATE, "loadbay-server"), stock)
     result.compare(RATE, ours, result.best(RATE, "litserve", "mlserver"))
     return result
 

@@ -4,11 +4,11 @@ import hashlib
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, model_validator
+import yaml
+from pydantic import Field, ValidationError, model_validator
 
-from loadbay.config.parsing import read_document
+from loadbay.config.parsing import read_document, read_text
 from loadbay.config.schema import Section
-from loadbay.config.validation import validate
 from loadbay.failures import Failure, Kind, LoadError
 
 DEFAULT_CLIENT = "default"
@@ -47,19 +47,28 @@ def _digest(key: str) -> str:
 
 
 def _read(file: Path) -> dict[str, str]:
-    document = read_document(file)
+    """No message quotes the file, since any part of it may be a key."""
+    try:
+        document = read_document(file)
+    except LoadError as error:
+        raise _refusal("The keys file cannot be read as YAML in UTF-8.", error.failures[0].where) from None
     if not isinstance(document.data, dict) or not document.data:
-        message = "The keys file should map at least one client's name to its key, as in `web: {key: ...}`."
-        raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=file.name))
+        raise _refusal("It should map each client's name to its key, as in `web: {key: ...}`.", file.name)
+    if document.duplicates:
+        raise _refusal("This name comes twice.", f"{file.name}:{document.duplicates[0].line}")
     names: dict[str, str] = {}
-    for name, entry in document.data.items():
+    # Every value stays the text that was typed. YAML would make a number of the key 0123.
+    for name, entry in yaml.load(read_text(file), yaml.BaseLoader).items():
         try:
-            client = validate(Client, entry, document, str(name))
-        except LoadError as error:  # Its messages would quote the key.
+            client = Client.model_validate(entry)
+        except ValidationError:
             message = "A client needs either a `key` without spaces or a `sha256`, and takes nothing else."
-            raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=error.failures[0].where)) from None
+            raise _refusal(message, document.where(name)) from None
         digest = _digest(client.key) if client.key else str(client.sha256).lower()
-        if names.setdefault(digest, str(name)) != str(name):
-            message = f"{names[digest]} has the same key."
-            raise LoadError(Failure(Kind.CONFIG_INVALID, message, where=document.where(str(name))))
+        if names.setdefault(digest, name) != name:
+            raise _refusal(f"{names[digest]} has the same key.", document.where(name))
     return names
+
+
+def _refusal(message: str, where: str | None) -> LoadError:
+    return LoadError(Failure(Kind.CONFIG_INVALID, message, where=where))
