@@ -26,3 +26,6 @@ services:
   models:
     <<: *gpu
     mem_limit: ${LOADBAY_MEMORY:-8g}
+  standalone:
+    <<: *gpu
+    mem_limit: ${LOADBAY_MEMORY:-8g}

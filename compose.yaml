@@ -1,5 +1,5 @@
 # `docker compose up` serves the demo, `up llm` the chat model, and `up models` an archive of yours from
-# model_store/. See docs/deployment.md.
+# model_store/, all under TorchServe. `up standalone` serves yours without Java. See docs/deployment.md.
 name: loadbay
 
 x-container: &container
@@ -67,6 +67,24 @@ services:
       - 127.0.0.1:8100:8080
       - 127.0.0.1:8102:8082
       - 127.0.0.1:7100:7070
+
+  standalone:
+    <<: *server
+    profiles: [standalone]
+    build: {context: ., target: standalone-llm}
+    command:
+      [loadbay, serve, "model_store/${LOADBAY_ARCHIVE:-models.mar}", --host, 0.0.0.0, --grpc-port, "7070", --logs, "-"]
+    environment:
+      LOADBAY_KEY: ${LOADBAY_KEY:-} # The server refuses to start without it. `:?` would stop the other services too.
+    volumes:
+      - ./model_store:/home/loadbay/model_store:ro
+      - cache:/home/loadbay/.cache
+    mem_limit: ${LOADBAY_MEMORY:-4g}
+    stop_grace_period: 135s # The requests in hand get `responseTimeout`, which is 120 s by default.
+    ports:
+      - 127.0.0.1:8120:8080
+      - 127.0.0.1:8122:8082
+      - 127.0.0.1:7120:7070
 
 volumes:
   examples: # Not in model_store/, where the image's user may not write.

@@ -1,5 +1,5 @@
-# Three replicas of models.mar, from a claim named loadbay-model-store. Each replica makes its own keys:
-# for one key and one address, apply it with the proxy of docs/replicas.md.
+# Three replicas of models.mar, from a claim named loadbay-model-store, under loadbay's own server. The image is the
+# target `standalone`, and the key is in a Secret named loadbay-key. See docs/deployment.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -15,7 +15,8 @@ spec:
       labels: {app.kubernetes.io/name: loadbay}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 60
+      # preStop, then `responseTimeout` (120 s by default) for the requests in hand, then the workers' exit.
+      terminationGracePeriodSeconds: 170
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -43,28 +44,36 @@ spec:
       containers:
         - name: server
           image: *image
-          args: [serve, models.mar]
+          args: [loadbay, serve, model_store/models.mar, --host, 0.0.0.0, --grpc-port, "7070", --logs, "-"]
+          env:
+            - name: LOADBAY_KEY
+              valueFrom:
+                secretKeyRef: {name: loadbay-key, key: key}
           ports:
             - {name: inference, containerPort: 8080}
             - {name: metrics, containerPort: 8082}
-          # There is no liveness probe: the container ends with the JVM, and a restart cures no failed model.
+            - {name: grpc, containerPort: 7070}
           startupProbe:
-            exec: &status
-              command: [loadbay, status, --local]
-            periodSeconds: 5
-            timeoutSeconds: 10
-            failureThreshold: 120
+            httpGet: &ready {path: /_ready, port: inference}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 300
           readinessProbe:
-            exec: *status
+            httpGet: *ready
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 3
+          # It asks only the frontend, which restarts its own workers. A restart cures no failed model.
+          livenessProbe:
+            httpGet: {path: /v2/health/live, port: inference}
             periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 2
+            timeoutSeconds: 5
+            failureThreshold: 6
           lifecycle:
-            # TorchServe drops its requests when it stops, so they must end while the pod leaves the Service.
-            # A cluster's DNS may list it for 30 s more, and the last request then has 15 s.
+            # SIGTERM closes the ports at once, and a cluster's DNS may list a stopping pod for 30 s more.
             preStop:
               exec:
-                command: [sleep, "45"]
+                command: [sleep, "35"]
           resources: *resources
           securityContext: *confined
           volumeMounts: *mounts
@@ -83,3 +92,4 @@ spec:
   selector: {app.kubernetes.io/name: loadbay}
   ports:
     - {name: inference, port: 8080, targetPort: inference}
+    - {name: grpc, port: 7070, targetPort: grpc}

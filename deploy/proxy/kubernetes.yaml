@@ -26,6 +26,7 @@ spec:
             - name: LOADBAY_KEY
               valueFrom:
                 secretKeyRef: {name: loadbay-key, key: key}
+            - {name: LOADBAY_FRONTEND, value: loadbay}
             - {name: LOADBAY_ARCHIVE_ID, value: models}
             - name: NAMESPACE
               valueFrom:

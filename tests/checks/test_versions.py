@@ -80,7 +80,7 @@ def test_imports_are_followed_through_the_archive_but_optional_ones_are_not(arch
 
 
 @pytest.mark.parametrize(
-    ("release", "found"), [("1.8.0_392", ["error"]), ("11.0.2", ["warning"]), ("17", [])]
+    ("release", "found"), [("1.8.0_392", ["warning"]), ("11.0.2", ["warning"]), ("17", [])]
 )
 def test_javas_version_is_read_without_starting_it(archive, monkeypatch, release, found):
     archive.scaler("model.pt")
@@ -88,6 +88,12 @@ def test_javas_version_is_read_without_starting_it(archive, monkeypatch, release
     archive.write("release", f'JAVA_VERSION="{release}"')
     monkeypatch.setenv("JAVA_HOME", str(archive.folder))
     assert [failure.severity for failure in loadbay.check(archive.folder).failures] == found
+
+
+def test_a_host_without_java_gets_no_warning(archive, monkeypatch):
+    archive.scaler("model.pt")
+    monkeypatch.setenv("JAVA_HOME", str(archive.folder))
+    assert not loadbay.check(archive.folder).failures
 
 
 def test_packages_that_torchserve_installed_into_the_archive_are_not_read_as_its_own(archive):

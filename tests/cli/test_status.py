@@ -1,12 +1,15 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import urlsplit
 
 import pytest
 from typer.testing import CliRunner
 
 from loadbay.cli import app
+from loadbay.cli.ports import Ports
 from loadbay.failures import Failure, Kind
+from tests.support.own_server import serve_own
 
 
 def report(state, *failures):
@@ -60,6 +63,28 @@ def test_the_url_may_be_typed_in_other_ways(status, url):
 
 def test_a_url_without_a_version_is_bad_usage(status):
     assert status([], url="http://{}/predictions/zoo").exit_code == 2
+
+
+def test_a_bare_url_of_torchserve_ends_the_wait_and_asks_for_the_archive(status):
+    assert "add /predictions/ARCHIVE/VERSION" in status([], "--wait", url="http://{}").output
+
+
+@pytest.mark.parametrize("key", [None, "s3cret"])
+def test_the_own_server_is_asked_by_any_url_or_none_with_its_one_key(archive, tmp_path, monkeypatch, key):
+    def run(*arguments):
+        return CliRunner().invoke(app, ["status", "--wait", "--json", *arguments])
+
+    archive.scaler("double.pt")
+    monkeypatch.delenv("LOADBAY_KEY", raising=False)
+    with serve_own(archive.folder, tmp_path, key=key) as server:
+        ports = Ports(urlsplit(server.inference).port, urlsplit(server.management).port)
+        monkeypatch.setattr(Ports, "starting_at", lambda _: ports)
+        for url in ([], [server.base], [server.inference], [f"localhost:{ports.inference}/_status"]):
+            result = run(*url, *(["--key", key] if key else []))
+            assert (result.exit_code, json.loads(result.stdout)["models"]["double"]["state"]) == (0, "ready")
+            if key:
+                assert "needs a key. Give it with --key" in run(*url).output
+                assert "refused the key." in run(*url, "--key", "wrong").output
 
 
 def test_wait_outlasts_a_server_that_is_starting_and_loading(status):

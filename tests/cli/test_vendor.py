@@ -50,6 +50,11 @@ def test_the_archive_names_its_requirements_and_passes_its_check(archive):
     assert loadbay.check("model_store/archive.mar").ok
 
 
+def test_the_own_servers_packages_are_listed_only_if_the_user_lists_them(archive):
+    own = {"grpcio", "httptools", "prometheus-client", "protobuf", "python-multipart", "uvicorn", "uvloop"}
+    assert names(needs(archive, b"protobuf")[0]) & own == {"protobuf"}
+
+
 def test_a_file_as_an_editor_saves_it_reads_like_a_clean_one(archive):
     clean = needs(archive, b"-f wheels\nrequests>=2\nTorch\n")
     assert needs(archive, b"\xef\xbb\xbf-f wheels\r\n\r\n# mine\r\n requests >= 2  # why\r\ntorch") == clean

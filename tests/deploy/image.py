@@ -48,12 +48,12 @@ class Image:
         return re.sub(r"(?<![\w/.])(?=/(src|opt|home|tmp)/)", str(self.root), text)
 
     def build(self):
-        """All but install-system, which needs root. Only the volumes and /tmp are left writable."""
+        """All but the steps that need root. Only the volumes and /tmp are left writable."""
         self._seed(self.root / "opt/venv")
         for name, text in stages()["build"] + stages()["server"]:
             if name == "COPY" and "--from" not in text:
                 self._copy(*(word for word in text.split() if not word.startswith("--")))
-            elif name == "RUN" and "install-system" not in text:
+            elif name == "RUN" and not re.search("install-system|apt-get", text):
                 hand_over(self.root)
                 env = {"PATH": SYSTEM_PATH, "TMPDIR": self.env["TMPDIR"], **NETWORK}
                 done = self._run(shlex.split(self._inside(text)), env, self.root)

@@ -44,7 +44,7 @@ class Proxy:
 
 
 @contextmanager
-def proxy(folder, replica_port, key=KEY):
+def proxy(folder, replica_port, key=KEY, **variables):
     """HAProxy, with no replica in DNS yet."""
     port, dns_port, *_ = Ports().available()
     (folder / "hosts").touch()
@@ -56,6 +56,7 @@ def proxy(folder, replica_port, key=KEY):
         "LOADBAY_LISTEN": f"{LOOPBACK}:{port}",
         "LOADBAY_DNS": f"{LOOPBACK}:{dns_port}",
         "LOADBAY_REPLICAS": f"replicas.test:{replica_port}",
+        **variables,
     }
     with (
         _running(dnsmasq, {}, dns_port, folder / "dnsmasq.log") as dns,

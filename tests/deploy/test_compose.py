@@ -15,7 +15,8 @@ from tests.deploy.proxy import CONFIG
 pytestmark = pytest.mark.skipif(not shutil.which("docker-compose"), reason=".ci/run installs docker-compose.")
 
 LLM, MODELS = ("--profile", "llm"), ("--profile", "models")
-ALL = (*LLM, *MODELS)
+STANDALONE = ("--profile", "standalone")
+ALL = (*LLM, *MODELS, *STANDALONE)
 GPU = ("-f", "compose.yaml", "-f", "compose.gpu.yaml", *ALL)
 EXAMPLES = [((), "demo"), (LLM, "llm"), (GPU, "demo"), (GPU, "llm")]
 SERVERS = [*EXAMPLES, (MODELS, "models"), (GPU, "models")]
@@ -62,6 +63,17 @@ def test_your_own_archive_is_read_from_the_model_store_of_the_checkout(flags):
     assert (chosen["command"], int(chosen["mem_limit"])) == (["serve", "my zoo.tar.gz"], 12 << 30)
 
 
+def test_the_own_server_takes_its_key_and_archive_from_the_shell_and_has_time_to_drain():
+    server, models = resolved(ALL)["standalone"], resolved(ALL)["models"]
+    assert server["command"] == json.loads(last(server["build"]["target"], "CMD"))
+    assert all(server[key] == models[key] for key in ("volumes", "healthcheck", "mem_limit", "shm_size"))
+    assert server["stop_grace_period"] == "2m15s"
+
+    chosen = resolved(STANDALONE, LOADBAY_KEY="chosen", LOADBAY_ARCHIVE="my zoo.mar")["standalone"]
+    assert chosen["command"][2] == "model_store/my zoo.mar"
+    assert chosen["environment"] == {"LOADBAY_KEY": "chosen"}
+
+
 @pytest.mark.parametrize(("flags", "name"), SERVERS)
 def test_a_server_is_bounded_probed_and_given_time_to_stop(flags, name):
     server = resolved(flags)[name]
@@ -90,7 +102,7 @@ def test_only_the_override_asks_for_cuda_and_a_gpu():
     services = resolved(GPU)
     assert all(service["build"]["args"] == {"TORCH_INDEX": ""} for service in services.values())
     assert services["llm-archive"]["command"][2:] == ["--ranks", "1"]
-    for name in ("demo", "llm", "models"):
+    for name in ("demo", "llm", "models", "standalone"):
         devices = services[name]["deploy"]["resources"]["reservations"]["devices"]
         assert devices == [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]
 

@@ -12,10 +12,17 @@ from packaging.utils import canonicalize_name
 from tests.deploy.dockerfile import PINS, ROOT, stages
 
 
-@pytest.mark.parametrize("stage", ["server", "llm"])
+@pytest.mark.parametrize("stage", ["server", "llm", "standalone", "standalone-llm"])
 def test_what_runs_is_not_root_and_starts_from_a_pinned_image(stage):
     assert stages()[stage][-1] == ("USER", "10001:10001")
     assert re.match(r"python:\d+\.\d+\.\d+-", stages()[stage][0][1])
+
+
+def test_only_torchserves_targets_have_java_and_one_of_them_is_the_default():
+    with_java = {name for name, stage in stages().items() if any("jre" in text for _, text in stage)}
+    assert with_java == {"with-java", "server", "llm"}
+    assert "jre" not in (ROOT / "deploy/image/install-system").read_text()
+    assert list(stages())[-1] == "server"
 
 
 def test_the_build_context_holds_all_that_is_copied():

@@ -77,7 +77,7 @@ def test_the_libraries_for_onnx_sound_video_and_remote_files_import(image):
 def test_keys_guard_the_server_and_a_start_after_a_kill_is_fresh(image, archive):
     archive.scaler("double.pt")
     pack(archive.folder, image.store, "models")
-    command = POD["containers"][0]["args"]
+    command = ["serve", "models.mar"]
 
     def status(key):
         return predict(image, "models", key, json=[[1, 2]]).status_code

@@ -9,6 +9,10 @@ import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
 
+from loadbay.cli.ports import DEFAULT_PORT
+from loadbay.config import CONFIG_NAME
+from loadbay.config.document import Document
+from loadbay.frontends.server.checks import OwnServer
 from tests.deploy.dockerfile import ROOT, last, variables
 from tests.deploy.proxy import CONFIG
 
@@ -33,7 +37,7 @@ def test_the_schemas_refuse_a_misspelt_key():
         validate(misspelt, VERSIONS[-1], strict=True)
 
 
-def test_the_service_reaches_the_inference_port_of_several_replicas():
+def test_the_service_reaches_the_inference_ports_of_several_replicas():
     assert DEPLOYMENT["spec"]["replicas"] > 1
     assert (
         TEMPLATE["metadata"]["labels"]
@@ -41,31 +45,32 @@ def test_the_service_reaches_the_inference_port_of_several_replicas():
         == DEPLOYMENT["spec"]["selector"]["matchLabels"]
         == POLICY["spec"]["podSelector"]["matchLabels"]
     )
-    [port], numbers = SERVICE["spec"]["ports"], {one["name"]: one["containerPort"] for one in SERVER["ports"]}
-    assert variables("server")["TS_INFERENCE_ADDRESS"] == f"http://0.0.0.0:{numbers[port['targetPort']]}"
+    numbers = {one["name"]: one["containerPort"] for one in SERVER["ports"]}
+    reached = [numbers[port["targetPort"]] for port in SERVICE["spec"]["ports"]]
+    assert reached == [DEFAULT_PORT, int(SERVER["args"][SERVER["args"].index("--grpc-port") + 1])]
 
 
-def test_both_probes_are_the_health_check_of_the_image():
-    for probe in ("startupProbe", "readinessProbe"):
-        assert SERVER[probe]["exec"]["command"] == yaml.safe_load(
-            last("server", "HEALTHCHECK").split("CMD")[1]
-        )
+def test_the_pod_runs_the_command_of_the_image_without_java_and_has_its_key_from_a_secret():
+    assert SERVER["args"] == yaml.safe_load(last("standalone", "CMD"))
+    assert [(one["name"], *one["valueFrom"]) for one in SERVER["env"]] == [("LOADBAY_KEY", "secretKeyRef")]
 
 
 def test_the_check_sees_what_the_server_will():
-    assert CHECK["args"] == ["loadbay", "check", f"model_store/{SERVER['args'][1]}"]
+    assert CHECK["args"] == ["loadbay", "check", SERVER["args"][2]]
     assert all(CHECK[key] == SERVER[key] for key in ("image", "resources", "volumeMounts"))
 
 
-def test_a_stopping_pod_outlasts_its_dns_record_and_its_threads_fit_its_cpus():
-    drain = int(SERVER["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert 30 < drain < TEMPLATE["spec"]["terminationGracePeriodSeconds"]  # CoreDNS's records last 30 s.
+def test_a_stopping_pod_outlasts_its_dns_record_and_its_requests_and_its_threads_fit_its_cpus():
+    delay = int(SERVER["lifecycle"]["preStop"]["exec"]["command"][1])
+    drain = OwnServer().deployment(Document(ROOT / CONFIG_NAME)).response_timeout
+    assert delay > 30  # CoreDNS's records last 30 s.
+    assert delay + drain < TEMPLATE["spec"]["terminationGracePeriodSeconds"]
     assert SERVER["resources"]["limits"]["cpu"] == SERVER["resources"]["requests"]["cpu"]
 
 
 def test_the_pod_is_the_user_of_the_image_and_has_its_folders():
-    pod, home = TEMPLATE["spec"], variables("server")["HOME"]
-    assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == last("server", "USER")
+    pod, home = TEMPLATE["spec"], variables("standalone")["HOME"]
+    assert "{runAsUser}:{runAsGroup}".format(**pod["securityContext"]) == last("standalone", "USER")
     mounts = {mount["name"]: mount["mountPath"] for mount in SERVER["volumeMounts"]}
     assert mounts.keys() == {volume["name"] for volume in pod["volumes"]}
     assert set(mounts.values()) == {f"{home}/model_store", f"{home}/.cache", "/tmp", "/dev/shm"}
@@ -89,15 +94,18 @@ def test_the_proxy_runs_the_tested_config_and_finds_each_replica(behind_proxy):
     pod = behind_proxy["Deployment", "loadbay-proxy"]["spec"]["template"]
     [volume], [container] = pod["spec"]["volumes"], pod["spec"]["containers"]
     assert behind_proxy["ConfigMap", volume["configMap"]["name"]]["data"] == {CONFIG.name: CONFIG.read_text()}
-    assert behind_proxy["Service", "loadbay"]["spec"]["selector"] == pod["metadata"]["labels"]
+    service = behind_proxy["Service", "loadbay"]["spec"]
+    assert service["selector"] == pod["metadata"]["labels"]
+    assert [port["targetPort"] for port in service["ports"]] == [port["name"] for port in container["ports"]]
 
     env = {one["name"]: one.get("value") for one in container["env"]}
     assert all(name in CONFIG.read_text() for name in env.keys() - {"NAMESPACE"})
+    assert (env["LOADBAY_FRONTEND"], SERVER["env"][0] in container["env"]) == ("loadbay", True)
     listing = behind_proxy["Service", env["LOADBAY_REPLICAS"].partition(".")[0]]["spec"]
     assert (listing["clusterIP"], listing["selector"]) == ("None", TEMPLATE["metadata"]["labels"])
 
 
-def test_only_the_proxy_reaches_the_replicas_which_take_no_key(behind_proxy):
+def test_only_the_proxy_reaches_the_replicas_which_lose_their_readiness_probe(behind_proxy):
     proxy = behind_proxy["Deployment", "loadbay-proxy"]["spec"]["template"]["metadata"]["labels"]
     policy = behind_proxy["NetworkPolicy", "loadbay-replicas"]["spec"]
     assert policy["podSelector"]["matchLabels"] == TEMPLATE["metadata"]["labels"]
@@ -106,11 +114,9 @@ def test_only_the_proxy_reaches_the_replicas_which_take_no_key(behind_proxy):
     ]
 
     [server] = behind_proxy["Deployment", "loadbay"]["spec"]["template"]["spec"]["containers"]
-    expected = SERVER | {"env": [{"name": "TS_DISABLE_TOKEN_AUTHORIZATION", "value": "true"}]}
-    del expected["readinessProbe"]
-    assert server == expected
+    assert server == {key: value for key, value in SERVER.items() if key != "readinessProbe"}
 
 
-def test_applying_the_folder_without_the_kustomization_leaves_keys_on():
+def test_applying_the_folder_passes_over_the_kustomization():
     read = [path.name for path in (ROOT / "deploy").iterdir() if path.suffix in (".json", ".yaml", ".yml")]
-    assert (read, "env" in SERVER) == (["kubernetes.yaml"], False)
+    assert read == ["kubernetes.yaml"]

@@ -5,7 +5,7 @@ import typer
 from loadbay.cli import check, explain, handler_path, init, pack, serve, status
 
 app = typer.Typer(
-    help="Many models in one TorchServe worker, where a broken model fails alone.",
+    help="Many models in one worker, where a broken model fails alone.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,4 +1,4 @@
-"""The keys of TorchServe's token authorisation. No message or repr holds one."""
+"""The key that `status` sends: a plain one, or one from TorchServe's key file. No message or repr holds one."""
 
 import json
 import os
@@ -23,15 +23,20 @@ _NOT_GIVEN = {
 
 @dataclass(frozen=True)
 class Key:
-    """The key for one of TorchServe's APIs. `token` is None if the user gave none."""
+    """The key for one API. `token` is None if the user gave none."""
 
     api: Api
     token: str | None = field(default=None, repr=False)
     expires: datetime | None = None
+    is_from_file: bool = False
 
     def why_refused(self) -> str:
+        """By loadbay's own server or the proxy, whose keys do not expire."""
+        return "refused the key." if self.token else "needs a key. Give it with --key or in LOADBAY_KEY."
+
+    def why_torchserve_refused(self) -> str:
         """The likely reason, since TorchServe answers alike for a missing, wrong or expired key."""
-        if self.token is None:
+        if self.token is None or (self.api == "management" and not self.is_from_file):
             return f"needs a key. {_NOT_GIVEN[self.api]}"
         if self.expires and self.expires <= datetime.now(timezone.utc):
             return (
@@ -48,13 +53,13 @@ class Key:
 
 
 def read_key(given: str | None, api: Api) -> Key:
-    """`given` is the inference key itself, or the path of a key file."""
+    """`given` is the key itself, or the path of TorchServe's key file."""
     given = (given or "").strip()
     if not given:
         return Key(api)
     if given.lower().endswith(".json") or os.path.isfile(given):  # noqa: PTH113 (pathlib may raise, with the key)
         return _from_file(Path(given).expanduser(), api)
-    return Key(api, _token(given)) if api == "inference" else Key(api)
+    return Key(api, _token(given))
 
 
 def _from_file(path: Path, api: Api) -> Key:
@@ -65,7 +70,8 @@ def _from_file(path: Path, api: Api) -> Key:
         entry = json.loads(content)[api]
         # Without Java's nanoseconds, which Python 3.10 cannot read.
         time = entry.get("expiration time", "")[:19]
-        return Key(api, _token(entry["key"]), datetime.fromisoformat(f"{time}+00:00") if time else None)
+        expires = datetime.fromisoformat(f"{time}+00:00") if time else None
+        return Key(api, _token(entry["key"]), expires, is_from_file=True)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ToolError(f"{path} is not TorchServe's key_file.json, or has no {api} key.") from None
 

@@ -33,7 +33,7 @@ def show_plan(plan: Plan) -> None:
     add("worker runtime", WORKER_BYTES, plan.processes)
     if plan.fork_servers:
         add("fork server", FORK_SERVER_BYTES, plan.fork_servers)
-    add("frontend (Java)", plan.frontend_bytes, 1)
+    add("frontend", plan.frontend_bytes, 1)
     lazy = sum(row.total + row.process_total for row in plan.models.values() if row.lazy)
     at_start = f"{human_bytes(plan.required_bytes - lazy)} at start" if lazy else ""
     on_gpus = any(row.estimate.device != "cpu" for row in plan.models.values())

@@ -1,4 +1,4 @@
-"""Asks a running TorchServe for its archives' reports."""
+"""Asks a running server for its archives' reports."""
 
 import json
 from functools import partial
@@ -17,8 +17,12 @@ _REPORT_KEYS = {"state", "workers", "models"}
 _KEY_REFUSED = "Token Authorization failed"
 
 
+class NoRoute(NoAnswer):
+    """A 404, which TorchServe also gives for an archive that it has not registered yet."""
+
+
 def fetch_report(base: str, timeout: float = _TIMEOUT_SECONDS, key: str | None = None) -> dict[str, Any]:
-    """The report of the archive at `base`. `key` is the inference key, or the path of a key file."""
+    """The report of the archive at `base`. `key` is the key, or the path of TorchServe's key file."""
     url = base.rstrip("/").removesuffix("/_status") + "/_status"
     report = _get(url, read_key(key, "inference"), timeout)
     if not isinstance(report, dict) or not report.keys() >= _REPORT_KEYS:
@@ -34,7 +38,7 @@ def fetch_reports(ports: Ports, key: str | None = None) -> dict[str, dict[str, A
         names = [model["modelName"] for model in get(models)["models"]]
         titles = [f"{name}/{one['modelVersion']}" for name in names for one in get(f"{models}/{name}/all")]
     except (KeyError, TypeError):
-        raise ToolError(f"{models} is not TorchServe's management API. Give the archive's URL.") from None
+        raise ToolError(f"{models} is not a management API. Give the archive's URL.") from None
     predictions = f"http://{LOOPBACK}:{ports.inference}/predictions"
     return {title: fetch_report(f"{predictions}/{title}", key=key) for title in titles}
 
@@ -51,9 +55,10 @@ def _get(url: str, key: Key, timeout: float = _TIMEOUT_SECONDS) -> Any:
     except HTTPError as error:
         body = " ".join(key.redact(error.read(1 << 16).decode(errors="replace")).split())[:500]
         if error.code in {401, 403} or (error.code == 400 and _KEY_REFUSED in body):
-            advice = "On the server's host, --local needs no key."
-            raise ToolError(f"{url} {key.why_refused()}\n{advice}") from None
-        raise (ToolError if error.code == 400 else NoAnswer)(f"{url} answered {error.code}: {body}") from None
+            reason = key.why_torchserve_refused() if _KEY_REFUSED in body else key.why_refused()
+            raise ToolError(f"{url} {reason}\nOn the server's host, --local needs no key.") from None
+        kind = {400: ToolError, 404: NoRoute}.get(error.code, NoAnswer)
+        raise kind(f"{url} answered {error.code}: {body}") from None
     except (OSError, HTTPException) as error:
         raise NoAnswer(key.redact(f"No answer from {url}: {getattr(error, 'reason', error)}")) from None
     except ValueError as error:

@@ -23,6 +23,15 @@ REQUIREMENTS = "requirements.txt"
 # TorchServe installs with --upgrade, so naming any of these would bring the newest torch.
 _PROVIDED = re.compile(r"loadbay|torch(serve|vision|audio|text|-xla|-neuronx?|-model-archiver)?")
 _CLI_ONLY = {"rich", "typer"}
+_OWN_SERVER_ONLY = {
+    "grpcio",
+    "httptools",
+    "prometheus-client",
+    "protobuf",
+    "python-multipart",
+    "uvicorn",
+    "uvloop",
+}
 _INDEX_OPTION = re.compile(r"-[fi]|--(find-links|(extra-)?index-url|no-index|trusted-host|only-binary|pre)")
 _USE_VENV = "add `useVenv: true` to model-config.yaml, under which pip counts the host's torch."
 
@@ -78,7 +87,7 @@ def _read(path: Path) -> tuple[list[str], list[Requirement]]:
 
 
 def _worker_requirements(used: set[str]) -> Iterator[Requirement]:
-    unused = _CLI_ONLY | ({"tokenizers"} - used)
+    unused = _CLI_ONLY | _OWN_SERVER_ONLY | ({"tokenizers"} - used)
     for needed in _dependencies(Requirement("loadbay")):
         if _name(needed) not in unused and not _PROVIDED.fullmatch(_name(needed)):
             yield needed

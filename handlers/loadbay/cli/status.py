@@ -12,8 +12,8 @@ from loadbay.api.report import is_ready
 from loadbay.cli.display import exit_on_error, show_report
 from loadbay.cli.foreground import is_loading
 from loadbay.cli.ports import DEFAULT_PORT, Ports
-from loadbay.cli.programs import NoAnswer
-from loadbay.cli.reports import fetch_report, fetch_reports
+from loadbay.cli.programs import NoAnswer, ToolError
+from loadbay.cli.reports import NoRoute, fetch_report, fetch_reports
 from loadbay.engine.status.status_store import local_reports
 
 Reports = dict[str, dict[str, Any]]
@@ -21,17 +21,18 @@ Reports = dict[str, dict[str, Any]]
 _BASE = re.compile(
     r"(?P<scheme>https?://)?[^/\s]+(?:/\S*)?/predictions/(?P<title>[^/]+/[^/]+)", re.IGNORECASE
 )
+_SERVER = re.compile(r"(?P<scheme>https?://)?(?P<title>[^/\s]+:\d+|(?<=//)[^/\s]+)", re.IGNORECASE)
 _POLL_SECONDS = 0.25
 
 
 def status(
     url: Annotated[
         str | None,
-        typer.Argument(help="http://HOST:PORT/predictions/ARCHIVE/VERSION. Default: this host's server."),
+        typer.Argument(help="http://HOST:PORT[/predictions/ARCHIVE/VERSION]. Default: this host's server."),
     ] = None,
     key: Annotated[
         str | None,
-        typer.Option(envvar="LOADBAY_KEY", help="TorchServe's inference key, or the path of key_file.json."),
+        typer.Option(envvar="LOADBAY_KEY", help="The key, or the path of TorchServe's key_file.json."),
     ] = None,
     local: Annotated[bool, typer.Option("--local", help="Read this host's state files, not HTTP.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until nothing is loading.")] = False,
@@ -53,11 +54,22 @@ def _source(url: str | None, local: bool, key: str | None) -> Callable[[], Repor
         return lambda: local_reports(None) if local else fetch_reports(Ports.starting_at(DEFAULT_PORT), key)
     if local:
         raise typer.BadParameter("give a URL or --local, not both.")
-    match = _BASE.fullmatch(url.strip().rstrip("/").removesuffix("/_status"))
+    url = url.strip().rstrip("/").removesuffix("/_status")
+    match = _BASE.fullmatch(url) or _SERVER.fullmatch(url)
     if not match:
-        raise typer.BadParameter("the URL should be http://HOST:PORT/predictions/ARCHIVE/VERSION.")
-    base = match[0] if match["scheme"] else f"http://{match[0]}"
-    return lambda: {match["title"]: fetch_report(base, key=key)}
+        raise typer.BadParameter("the URL should be http://HOST:PORT[/predictions/ARCHIVE/VERSION].")
+    base = url if match["scheme"] else f"http://{url}"
+    fetch = fetch_report if match.re is _BASE else _fetch_without_base
+    return lambda: {match["title"]: fetch(base, key=key)}
+
+
+def _fetch_without_base(server: str, key: str | None) -> dict[str, Any]:
+    try:
+        return fetch_report(server, key=key)
+    except NoRoute:  # Waiting would not help.
+        raise ToolError(
+            f"{server} has no /_status. Under TorchServe, add /predictions/ARCHIVE/VERSION to the URL."
+        ) from None
 
 
 def _read(source: Callable[[], Reports], wait: bool) -> Reports:

@@ -6,25 +6,20 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from loadbay.checks.version_rules import JAVA_RULES
 from loadbay.checks.versions import broken_rules
-from loadbay.failures import Failure, Kind
+from loadbay.failures import Failure
 from loadbay.host.versions import installed
 
 
 def check_java() -> Iterator[Failure]:
+    """Only TorchServe needs Java, so its absence is no finding, and an old one is no error."""
     versions = {"java": java_version(), "torchserve": installed("torchserve")}
-    if versions["java"] is None:
-        hint = "Install Java 17 where the archive will be served, or set JAVA_HOME."
-        yield Failure(
-            Kind.DEPENDENCY_MISSING,
-            "TorchServe needs Java, and none was found.",
-            severity="warning",
-            hint=hint,
-        )
-    yield from broken_rules(JAVA_RULES, versions.get)
+    for failure in broken_rules(JAVA_RULES, versions.get):
+        yield replace(failure, severity="warning", hint=f"{failure.hint} loadbay's own server needs no Java.")
 
 
 def java_version() -> str | None:
