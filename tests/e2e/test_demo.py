@@ -7,8 +7,6 @@ import pytest
 
 from demo.models import ROOT
 
-FRONTENDS = ["torchserve", "loadbay"]
-
 
 def run_demo(frontend, tmp_path, *flags):
     """TorchServe is the demo's default. The own server's demo must neither look for Java nor install it."""
@@ -30,7 +28,7 @@ def run_demo(frontend, tmp_path, *flags):
     return run.stdout
 
 
-@pytest.mark.parametrize("frontend", FRONTENDS)
+@pytest.mark.parametrize("frontend", ["torchserve", pytest.param("loadbay", marks=pytest.mark.long)])
 def test_the_demo_shows_its_commands_and_every_answer_then_stops(frontend, tmp_path):
     printed = run_demo(frontend, tmp_path)
 
@@ -55,7 +53,7 @@ def test_the_demo_shows_its_commands_and_every_answer_then_stops(frontend, tmp_p
     assert re.search(r"scorer-v1 \d+, scorer-v2 \d+\n.*no request failed", printed, re.DOTALL)
 
 
-@pytest.mark.parametrize("frontend", FRONTENDS)
+@pytest.mark.parametrize("frontend", ["torchserve", "loadbay"])
 def test_the_llm_demo_holds_a_streamed_chat_and_answers_from_documents(frontend, tmp_path):
     printed = run_demo(frontend, tmp_path, "--llm")
 

@@ -2,21 +2,25 @@
 
 A block with a `title` is saved as that file. A `python` block is run. In a `console` block, each `$` line is
 run, and must print the lines under it, where `...` stands for any text. Any other `yaml` block with `models`
-must be a valid config. `sh` blocks need what a test does not have, or are run by a test of their own.
+must be a valid config. `loadbay serve ... &` lasts until the page ends, and stands for port 8080.
+`sh` blocks need what a test does not have, or are run by a test of their own.
 """
 
 import os
 import re
+import shlex
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
 from loadbay.cli.ports import Ports
 from tests.support.configs import read_config
+from tests.support.own_server import serve_own
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +30,7 @@ BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | r
 class Session:
     def __init__(self, folder):
         self.folder, self.ports = folder, Ports().available()
+        self._servers = ExitStack()
         (folder / "tmp").mkdir()
         (folder / "model_store").mkdir()
         (folder / "handlers").symlink_to(ROOT / "handlers")
@@ -53,15 +58,22 @@ class Session:
 
     def console(self, block):
         for command, expected in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-            moved = command.replace(":8080/", f":{self.ports.inference}/").replace(
-                ":8081/", f":{self.ports.management}/"
-            )
+            if command.startswith("loadbay serve ") and command.endswith(" &"):
+                self._serve(shlex.split(command)[2:-1])
+                continue
+            moved = re.sub(r":808([01])\b", lambda port: f":{self.ports[int(port[1])]}", command)
             status, printed = self.run("bash", "-c", moved)
             assert status == 0 or expected, f"{command}\n{printed}"
             pattern = ".*".join(re.escape("".join(part.split())) for part in expected.split("..."))
             assert re.search(pattern, "".join(printed.split())), f"{command}\n{printed}"
 
+    def _serve(self, words):
+        path, *flags = (self.folder / word if (self.folder / word).exists() else word for word in words)
+        server = self._servers.enter_context(serve_own(path, self.folder / "tmp", *flags, wait=False))
+        self.ports = Ports(urlsplit(server.inference).port, urlsplit(server.management).port)
+
     def stop_server(self):
+        self._servers.close()
         with suppress(FileNotFoundError, psutil.NoSuchProcess):
             jvm = psutil.Process(int((self.folder / "tmp/.model_server.pid").read_text()))
             for process in [*jvm.children(recursive=True), jvm]:

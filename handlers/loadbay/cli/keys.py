@@ -1,4 +1,4 @@
-"""The key that `status` sends: a plain one, or one from TorchServe's key file. No message or repr holds one."""
+"""The key that `status` sends, as given or from TorchServe's key file. No message or repr holds one."""
 
 import json
 import os
