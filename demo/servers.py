@@ -63,6 +63,7 @@ def own_server(folder: Path, port: int) -> Iterator[Running]:
             raise ToolError("`loadbay serve` stopped before its models had loaded.")
         finally:
             process.terminate()
+            process.wait()  # After Ctrl-C, `with` would not wait.
 
 
 def heading(text: str) -> None:
