@@ -1,6 +1,6 @@
-"""Mixed traffic against real TorchServe, with bad and poison requests, evictions, new files and a kill.
+"""Mixed traffic against a real server, with bad and poison requests, clients that leave, evictions and kills.
 
-    .venv/bin/python -m benchmarks.soak [--minutes 10]
+    .venv/bin/python -m benchmarks.soak [--minutes 10] [--frontend loadbay]
 
 Each request is unique and each model multiplies by its own number, so a wrong or crossed answer shows.
 Exits with 1 for any such answer, and unless memory, threads and file descriptors stay flat. Linux only.
@@ -17,16 +17,19 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from itertools import cycle, product
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import requests
 
 from benchmarks.environments import ROOT
 from benchmarks.many_models import MIB, model_bytes, write_models
-from tests.support.torchserve import QUICK_START, RunningServer, serve
+from tests.support.frontends import FRONTENDS
+from tests.support.torchserve import QUICK_START, RunningServer
 
 MODELS, ROOM, WIDTH, CLIENTS = 24, 8, 128, 4
 FACTORS = {f"m{n}": n for n in range(1, MODELS + 1)} | {"chain": 2 * 3}
@@ -34,15 +37,16 @@ FRAGILE = {"isolated": {"isolate": True}, "unisolated": {}}
 POISONS = {"crash": "ModelCrashed", "hang": "InferenceTimeout"}
 # A heap that is still growing to its limit would hide a leak, or look like one.
 JVM = {"vmargs": QUICK_START["vmargs"] + " -Xms128m -Xmx128m -XX:+AlwaysPreTouch"}
+KILLS = {"torchserve": 1, "loadbay": 4}
 # How far each median may rise from the middle of the run to its end. A load in progress holds a few of each.
 ALLOWED = {
     "worker_mib": 8,
     "worker_threads": 2,
     "worker_fds": 8,
     "child_processes": 1,
-    "jvm_mib": 16,
-    "jvm_threads": 4,
-    "jvm_fds": 4,
+    "frontend_mib": 16,
+    "frontend_threads": 4,
+    "frontend_fds": 4,
 }
 
 
@@ -74,6 +78,19 @@ class Traffic:
         if reply.status_code >= 500 and self.outage.is_set():
             return "lost_with_the_worker"
         return _wrong(route, status, reply)
+
+    def leave(self) -> Counter[str]:
+        """Clients that hang up in the middle of their request, or before its answer."""
+        dice, outcomes, url = random.Random(0), Counter[str](), urlsplit(self._base)
+        while not self.stop.wait(0.05):
+            body = json.dumps([[dice.randrange(1 << 16) for _ in range(WIDTH)]]).encode()
+            headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+            sent = body[: dice.choice([len(body), len(body), dice.randrange(len(body))])]
+            with closing(HTTPConnection(url.netloc, timeout=120)) as client:
+                client.request("POST", f"{url.path}/{dice.choice(list(FACTORS))}", sent, headers)
+                time.sleep(dice.random() * 0.005)
+            outcomes["clients_that_left"] += 1
+        return outcomes
 
     def poison(self) -> Counter[str]:
         """Each poison must cost only its own request, so the same model must answer the next."""
@@ -116,7 +133,7 @@ def _write_archive(scratch: Path) -> Path:
 
 def _usage(worker: psutil.Process) -> dict[str, float]:
     usage: dict[str, float] = {"child_processes": len(worker.children())}
-    for name, process in {"worker": worker, "jvm": worker.parent()}.items():
+    for name, process in {"worker": worker, "frontend": worker.parent()}.items():
         usage[f"{name}_mib"] = process.memory_info().rss / MIB
         usage[f"{name}_threads"] = process.num_threads()
         usage[f"{name}_fds"] = process.num_fds()
@@ -137,10 +154,10 @@ def _ready_worker(server: RunningServer, after: psutil.Process | None = None) ->
     return psutil.Process(*pids(server.wait(is_ready)))
 
 
-def _end_two_workers(server: RunningServer, traffic: Traffic, pause: float) -> psutil.Process:
-    """One by SIGKILL, and one by the poison that gets its model isolated. Gives the third."""
+def _end_workers(server: RunningServer, traffic: Traffic, kills: int, pause: float) -> psutil.Process:
+    """Some by SIGKILL, and one by the poison that gets its model isolated. Gives the next."""
     worker = _ready_worker(server)
-    for end in (psutil.Process.kill, lambda _: traffic.send("unisolated", "crash")):
+    for end in [psutil.Process.kill] * kills + [lambda _: traffic.send("unisolated", "crash")]:
         time.sleep(pause)
         traffic.outage.set()
         end(worker)
@@ -161,22 +178,26 @@ def _replace_files(weights: Path, worker: psutil.Process, until: float) -> list[
     return samples
 
 
-def soak(minutes: float = 10) -> dict:
+def soak(minutes: float = 10, frontend: str = "torchserve") -> dict:
     """The figures, with `problems` empty if all is well."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = _write_archive(Path(scratch))
-        with serve(folder, scratch, properties=JVM) as server, ThreadPoolExecutor(CLIENTS + 1) as clients:
+        is_own = frontend == "loadbay"
+        serving = FRONTENDS[frontend].serve(folder, scratch, properties=None if is_own else JVM)
+        with serving as server, ThreadPoolExecutor(CLIENTS + 2) as clients:
             _ready_worker(server)
             traffic, until = Traffic(server.base), time.monotonic() + minutes * 60
             runs = [clients.submit(traffic.run, seed) for seed in range(CLIENTS)]
+            if is_own:
+                runs.append(clients.submit(traffic.leave))
             try:
-                worker = _end_two_workers(server, traffic, pause=minutes * 60 / 20)
+                worker = _end_workers(server, traffic, KILLS[frontend], pause=minutes * 60 / 20)
                 runs.append(clients.submit(traffic.poison))
                 samples = _replace_files(Path(scratch, "weights"), worker, until)
             finally:
                 traffic.stop.set()
             outcomes = sum((run.result() for run in runs), Counter[str]())
-            models = server.wait()["models"]
+            models, restarts = server.wait()["models"], server.restarts()
     evictions = sum(entry.get("evictions", 0) for entry in models.values())
     isolated = [name for name, entry in models.items() if entry.get("isolated")]
     quarter = len(samples) // 4
@@ -186,14 +207,16 @@ def soak(minutes: float = 10) -> dict:
     problems += [f"{outcomes['wrong']} wrong answers"] if outcomes["wrong"] else []
     counts = {"evictions": evictions, "right answers": outcomes["right"], "poisons": outcomes["poisons"]}
     problems += [f"there were no {what}" for what, count in counts.items() if not count]
-    figures = {"minutes": minutes, "wrong": 0, **outcomes, "evictions": evictions, "isolated": isolated}
+    figures = {"frontend": frontend, "minutes": minutes, "restarts": restarts, "wrong": 0, **outcomes}
+    figures |= {"evictions": evictions, "isolated": isolated}
     return figures | {"second_and_last_quarter": usage, "problems": problems}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--minutes", type=float, default=10)
-    figures = soak(parser.parse_args().minutes)
+    parser.add_argument("--frontend", choices=FRONTENDS, default="torchserve")
+    figures = soak(**vars(parser.parse_args()))
     print(json.dumps(figures, indent=2))
     return int(bool(figures["problems"]))
 

@@ -27,9 +27,11 @@ NOT_QUICK = (
     # Java, or other programs and hardware
     "tests/cli/test_explain.py::test_real_",
     "tests/cli/test_serve.py::test_a_taken_port",
+    "tests/cli/test_serve.py::test_nothing_starts",
     "tests/cuda",
     "tests/deploy",
     "tests/e2e",
+    "tests/frontends/server",
     "tests/frontends/torchserve/test_key_checks.py::test_we_refuse_the_same_yaml_as_the_real_frontend",
     "tests/models/backends/neuron/test_serving.py",
     "tests/release/test_released_serving.py",
@@ -55,6 +57,29 @@ NOT_QUICK = (
     "tests/models/tuning/test_onnx.py",
 )
 
+# Slow tests that get the mark `long`, by how their ids begin. CI keeps another of the same kind.
+LONG = (
+    "tests/cli/test_explain.py::test_real_restart_loop_is_explained_once[pass",
+    "tests/deploy/test_image.py::test_keys_guard_the_server_and_a_start_after_a_kill_is_fresh",
+    "tests/deploy/test_image.py::test_the_demo_is_packed_with_one_broken_model",
+    "tests/deploy/test_replicas.py::test_a_request_for_a_replica_that_died_unnoticed",
+    "tests/deploy/test_replicas.py::test_the_proxy_does_not_start_without_a_key",
+    "tests/models/backends/deepspeed/test_engine_ranks.py::test_check_load_fails_on_what_only",
+    "tests/models/backends/deepspeed/test_engine_ranks.py::test_pretrained_models_equal",
+    "tests/models/backends/deepspeed/test_engine_ranks.py::test_ranks_that_failed_to_form",
+    "tests/models/backends/deepspeed/test_engine_ranks.py::test_without_a_compiler",
+    "tests/models/backends/neuron/test_serving.py::test_busy_cores_are_named",
+    "tests/models/backends/neuron/test_serving.py::test_each_shortage_is_named",
+    "tests/models/backends/neuron/test_serving.py::test_plain_handler_that_loads_four",
+    "tests/models/backends/neuron/test_serving.py::test_the_same_four_models",
+    "tests/models/backends/neuron/test_serving.py::test_workers_divide_a_containers_cores",
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only_under(frontend): the other frontend has no such behaviour")
+    config.addinivalue_line("markers", "long_under(frontend): `long` under this frontend")
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out Java, ranks, downloads and slow tests")
@@ -67,7 +92,18 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def _is_under(item, mark):
+    """Whether the item's frontend is one that its closest such mark names. None without the mark."""
+    found, params = item.get_closest_marker(mark), item.callspec.params if hasattr(item, "callspec") else {}
+    return params["frontend"] in found.args if found and "frontend" in params else None
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` must see the marks.
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if _is_under(item, "only_under") is not False]
+    for item in items:
+        if item.nodeid.startswith(LONG) or _is_under(item, "long_under"):
+            item.add_marker(pytest.mark.long)
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid.startswith(NOT_QUICK)])
         items[:] = [item for item in items if not item.nodeid.startswith(NOT_QUICK)]
@@ -106,6 +142,14 @@ def archive(tmp_path, lasting_fork_server):
     """An empty archive folder. The clients that it opens are closed after the test."""
     with ExitStack() as clients:
         yield Archive(tmp_path / "archive", clients)
+
+
+@pytest.fixture(scope="module", params=["loadbay", "torchserve"])
+def frontend(request):
+    """A test that uses it runs under both. See the marks `only_under` and `long_under`."""
+    from tests.support.frontends import FRONTENDS
+
+    return FRONTENDS[request.param]
 
 
 @pytest.fixture

@@ -19,21 +19,26 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def refusal(port=0):
-    result = CliRunner().invoke(app, ["serve", ".", "--port", str(port)])
+def refusal(frontend, port=0):
+    arguments = ["serve", ".", "--port", str(port), "--frontend", frontend]
+    if frontend == "loadbay":  # It takes over its process's signals and logging.
+        done = subprocess.run(["loadbay", *arguments], capture_output=True, text=True, timeout=120)
+        assert done.returncode == 1
+        return done.stdout + done.stderr
+    result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 1
     return result.output
 
 
-def test_a_taken_port_is_named(folder):
+def test_a_taken_port_is_named(frontend, folder):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        assert f"Port {port} cannot be used" in refusal(port)
+        assert f"Port {port} cannot be used" in refusal(frontend.name, port)
 
 
 def test_a_missing_java_is_named_with_what_to_install(folder, monkeypatch):
     monkeypatch.setenv("JAVA_HOME", str(folder))
-    assert "openjdk-17" in refusal()
+    assert "openjdk-17" in refusal("torchserve")
 
 
 @pytest.mark.parametrize(
@@ -44,9 +49,9 @@ def test_a_missing_java_is_named_with_what_to_install(folder, monkeypatch):
         ("loadbay: {on_failure: exit}\nmodels: {a: {path: absent.pt}, b: {path: minus.pt}}", "absent.pt"),
     ],
 )
-def test_nothing_starts_when_nothing_could_be_served(folder, config, cause):
+def test_nothing_starts_when_nothing_could_be_served(frontend, folder, config, cause):
     (folder / "model-config.yaml").write_text(config)
-    printed = refusal()
+    printed = refusal(frontend.name)
     assert cause in printed
     assert "Nothing was started" in printed
 

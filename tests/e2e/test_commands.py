@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import psutil
+import pytest
 import requests
 import torch
 
@@ -39,9 +40,9 @@ def save_negation(path):
 
 
 @contextmanager
-def serving(folder, *options):
+def serving(frontend, folder, *options):
     with subprocess.Popen(
-        ["loadbay", "serve", ".", "--port", "0", *options],
+        ["loadbay", "serve", ".", "--port", "0", "--frontend", frontend.name, *options],
         cwd=folder,
         env=user_env(folder),
         stdout=subprocess.PIPE,
@@ -63,19 +64,20 @@ def serving(folder, *options):
 
 def assert_stops_everything(process, number):
     family = psutil.Process(process.pid).children(recursive=True)
-    assert len(family) >= 3  # The launcher, the JVM and a worker.
+    assert len(family) >= 2  # At least a worker and its monitor.
     process.send_signal(number)
     assert process.wait(30) == (-number if number == signal.SIGKILL else 0)
     _, left = psutil.wait_procs(family, timeout=15)
     assert [one for one in left if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
-def test_init_serve_and_status_lead_from_a_file_to_an_answer(tmp_path):
+@pytest.mark.long_under("torchserve")
+def test_init_serve_and_status_lead_from_a_file_to_an_answer(frontend, tmp_path):
     folder = tmp_path / "my models, [new]"
     save_negation(folder / "weights" / "minus.pt")
     assert loadbay(folder, "init", "weights/minus.pt").returncode == 0
 
-    with serving(folder) as served:
+    with serving(frontend, folder) as served:
         assert "minus: ready" in served.printed
         assert requests.post(f"{served.base}/minus", json=[1, 2], timeout=60).json() == [-1, -2]
 
@@ -91,12 +93,13 @@ def test_init_serve_and_status_lead_from_a_file_to_an_answer(tmp_path):
     assert loadbay(folder, "status", "--local").returncode == 1
 
 
-def test_serve_goes_on_without_a_broken_model_and_status_says_not_ready(tmp_path):
+@pytest.mark.long_under("torchserve")
+def test_serve_goes_on_without_a_broken_model_and_status_says_not_ready(frontend, tmp_path):
     folder = tmp_path / "zoo"
     save_negation(folder / "nested" / "minus.pt")
     (folder / "cut.pt").write_bytes((folder / "nested" / "minus.pt").read_bytes()[:200])
 
-    with serving(folder) as served:
+    with serving(frontend, folder) as served:
         assert requests.post(f"{served.base}/minus", json=[3], timeout=60).json() == [-3]
         table = loadbay(folder, "status", served.base)
         assert table.returncode == 1
@@ -105,7 +108,7 @@ def test_serve_goes_on_without_a_broken_model_and_status_says_not_ready(tmp_path
         assert_stops_everything(served.process, signal.SIGTERM)
 
 
-def test_an_existing_handler_finds_its_users_metrics_and_ends_when_serve_is_killed(tmp_path):
+def test_an_existing_handler_finds_its_users_metrics_and_ends_when_serve_is_killed(frontend, tmp_path):
     (folder := tmp_path / "zoo").mkdir()
     lookup = function("context.metrics.get_metric('Mine').unit")
     assert loadbay(folder, "init", mar(folder, "old", files={"handler.py": lookup}).name).returncode == 0
@@ -113,12 +116,12 @@ def test_an_existing_handler_finds_its_users_metrics_and_ends_when_serve_is_kill
         "dimensions: []\nmodel_metrics: {counter: [{name: Mine, unit: apples, dimensions: []}]}"
     )
 
-    with serving(folder, "--metrics-config", declared) as served:
+    with serving(frontend, folder, "--metrics-config", declared) as served:
         assert requests.post(f"{served.base}/old", json=1, timeout=60).text == "apples"
         assert_stops_everything(served.process, signal.SIGKILL)
 
 
-def test_serve_ends_with_the_cause_when_a_load_fails_under_on_failure_exit(tmp_path):
+def test_serve_ends_with_the_cause_when_a_load_fails_under_on_failure_exit(frontend, tmp_path):
     folder = tmp_path / "zoo"
     folder.mkdir()
     (folder / "mine.py").write_text(
@@ -128,12 +131,13 @@ def test_serve_ends_with_the_cause_when_a_load_fails_under_on_failure_exit(tmp_p
         "loadbay: {on_failure: exit}\nmodels: {a: {class: 'mine:Broken'}}"
     )
 
-    run = loadbay(folder, "serve", ".", "--port", "0")
+    run = loadbay(folder, "serve", ".", "--port", "0", "--frontend", frontend.name)
 
     assert run.returncode == 1
     assert "no licence" in run.stderr
 
 
+@pytest.mark.long
 def test_without_a_url_the_archives_are_found_through_the_management_port(tmp_path):
     folder = tmp_path / "a, [b]"
     save_negation(folder / "minus.pt")

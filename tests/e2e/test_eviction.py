@@ -1,14 +1,17 @@
-"""Eviction and replaced files, through real TorchServe."""
+"""Eviction and replaced files, under both frontends."""
 
 import shutil
 
+import pytest
+
 from tests.support.archives import eventually
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long_under("torchserve")
 
 ONE = [[1, 1]]
 
 
-def test_kill_in_a_reload_marks_no_model_and_a_copied_file_is_picked_up(archive, tmp_path):
+def test_kill_in_a_reload_marks_no_model_and_a_copied_file_is_picked_up(frontend, archive, tmp_path):
     weights, trap = archive.scaler("../weights/a.pt", 2).resolve(), tmp_path / "trap"
     archive.scaler("b.pt", 3, width=64)
     archive.classes(f"""
@@ -25,7 +28,7 @@ def test_kill_in_a_reload_marks_no_model_and_a_copied_file_is_picked_up(archive,
           a: {{path: {weights}, class: "mine:Trapped", load: lazy}}
           b: {{path: b.pt, load: lazy}}
     """)
-    with serve(archive.folder, tmp_path) as server:
+    with frontend.serve(archive.folder, tmp_path) as server:
         assert server.post("a", json=ONE).json() == [[2, 2]]
         assert server.post("b", json=[[1] * 64]).json() == [[3] * 64]
         before = server.wait()

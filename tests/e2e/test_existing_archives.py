@@ -1,5 +1,7 @@
 """`loadbay init` over a model store, against stock TorchServe on the same archive."""
 
+import re
+import socket
 import subprocess
 
 import pytest
@@ -8,7 +10,7 @@ import requests
 from tests.support.archives import Archive, eventually, scaler
 from tests.support.grpc_client import predictions
 from tests.support.handlers import SUBCLASS, mar, reporter
-from tests.support.torchserve import serve, serve_archive
+from tests.support.torchserve import serve_archive
 
 METRICS = {"metrics_mode": "prometheus", "model_metrics_auto_detect": "true"}
 STREAMER = """
@@ -26,7 +28,7 @@ STREAMER = """
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
+def servers(frontend, tmp_path_factory):
     home = tmp_path_factory.mktemp("existing")
     folder = Archive(home / "team")
     old = reporter(store := folder.folder / "model_store")
@@ -40,7 +42,7 @@ def servers(tmp_path_factory):
     )
     with (
         serve_archive(old, home, "reporter", properties=METRICS, wait=False) as stock,
-        serve(folder.folder, home, properties=METRICS) as ours,
+        frontend.serve(folder.folder, home, properties=METRICS) as ours,
     ):
         assert ours.wait_until_loaded()["state"] == "ready"
         eventually(lambda: "WORKER_MODEL_LOADED" in stock.log())
@@ -81,11 +83,12 @@ def test_a_handler_that_raises_goes_on_serving(servers):
     assert servers[1].post("triple", json=[1, 2]).json() == [3, 6]
 
 
-def test_explanations_grpc_and_custom_metrics_reach_the_handler(servers, tmp_path):
+def test_explanations_grpc_and_custom_metrics_reach_the_handler(frontend, servers, tmp_path):
     ours = servers[1]
     explained = requests.post(f"{ours.inference}/explanations/zoo/1.0/reporter", data=b"x", timeout=60)
     assert explained.json()["explain"] == "True"
-    assert b"bytearray(b'x')" in predictions(ours, tmp_path)(model=b"reporter", data=b"x")
+    if frontend.is_torchserve:
+        assert b"bytearray(b'x')" in predictions(ours, tmp_path)(model=b"reporter", data=b"x")
     lines = eventually(
         lambda: [
             line
@@ -93,7 +96,14 @@ def test_explanations_grpc_and_custom_metrics_reach_the_handler(servers, tmp_pat
             if line.startswith("Asked")
         ]
     )
-    assert 'ModelName="reporter"' in lines[0]
+    host = socket.gethostname()
+    assert lines[0].startswith("Asked{")
+    assert set(re.findall(r'(\w+)="(.*?)"', lines[0])) == {
+        ("ModelName", "reporter"),
+        ("Level", "Model"),
+        ("Hostname", host),
+    }
+    assert frontend.is_torchserve or "[METRICS]" not in ours.log()
 
 
 def test_a_classs_first_part_arrives_before_its_second_is_made(servers, tmp_path):

@@ -1,4 +1,4 @@
-"""Every fault at once, in one worker of a real TorchServe, under a real memory limit."""
+"""Every fault at once, in one worker of each frontend, under a real memory limit."""
 
 import re
 from contextlib import ExitStack
@@ -11,11 +11,12 @@ import yaml
 from loadbay.failures import Kind
 from tests.support.archives import Archive, eventually, failure_of
 from tests.support.faults import FAULTS, IMPORTS, cramped_host
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long_under("torchserve")
 
 
 @pytest.fixture(scope="module")
-def matrix(tmp_path_factory):
+def matrix(frontend, tmp_path_factory):
     home = tmp_path_factory.mktemp("matrix")
     archive = Archive(home / "archive")
     archive.scaler("healthy.pt")
@@ -33,14 +34,12 @@ def matrix(tmp_path_factory):
 
     with ExitStack() as stack:
         env, in_cgroup = stack.enter_context(cramped_host(home))
-        server = stack.enter_context(serve(archive.folder, home, env=env, wait=False))
+        server = stack.enter_context(frontend.serve(archive.folder, home, env=env, wait=False))
         # Under RLIMIT_AS, growth is refused with an error; in a cgroup, the kernel kills the worker.
         expected = {fault.name: (fault.kind, fault.fatal) for fault in FAULTS}
         if not in_cgroup:
             expected["growth_past_the_memory_limit"] = ("host_memory", False)
-        eventually(
-            lambda: server.log().count("Retry worker: ") >= sum(fatal for _, fatal in expected.values()), 240
-        )
+        eventually(lambda: server.restarts() >= sum(fatal for _, fatal in expected.values()), 240)
         server.wait_until_loaded()
         yield server, expected
 
@@ -69,7 +68,7 @@ def test_file_over_the_limit_is_refused_before_it_is_read(matrix):
 
 def test_each_fatal_fault_costs_one_restart(matrix):
     server, expected = matrix
-    assert server.log().count("Retry worker: ") == sum(fatal for _, fatal in expected.values())
+    assert server.restarts() == sum(fatal for _, fatal in expected.values())
 
 
 def test_matrix_has_every_kind_of_a_cpu_host_and_is_the_one_in_the_docs():

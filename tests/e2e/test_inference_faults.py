@@ -15,7 +15,7 @@ import yaml
 
 from tests.support.archives import Archive, entry_of, eventually
 from tests.support.faults import memory_limit
-from tests.support.torchserve import serve
+from tests.support.frontends import FRONTENDS
 from tests.support.traffic import traffic
 
 
@@ -50,7 +50,8 @@ FAULTS = [
         0,
     ),
 ]
-IN_CI = ("segfault", "gil", "sleep")
+# The frontends under which each is `long`. Any other fault is so under both.
+LONG_UNDER = {"segfault": ["loadbay"], "gil": ["torchserve"], "sleep": ["torchserve"]}
 NEIGHBOUR = """
     import ctypes
 
@@ -83,21 +84,24 @@ def ask_neighbour(server):
 
 @pytest.mark.parametrize(
     "fault",
-    [pytest.param(one, id=one.name, marks=[] if one.name in IN_CI else pytest.mark.long) for one in FAULTS],
+    [
+        pytest.param(one, id=one.name, marks=pytest.mark.long_under(*LONG_UNDER.get(one.name, FRONTENDS)))
+        for one in FAULTS
+    ],
 )
-def test_fault_costs_one_restart_at_most_and_none_when_isolated(fault, tmp_path):
+def test_fault_costs_one_restart_at_most_and_none_when_isolated(frontend, fault, tmp_path):
     with memory_limit(tmp_path / "site") as in_cgroup:
         if fault.name == "memory" and not in_cgroup:
             pytest.skip("The kernel kills for memory only in a cgroup, and none can be made here.")
         env = {"PYTHONPATH": ":".join([str(tmp_path / "site"), str(Path(__file__).parents[2] / "handlers")])}
-        with serve(
+        with frontend.serve(
             write_archive(tmp_path / "archive", fault), tmp_path, env=env if in_cgroup else None
         ) as server:
             server.wait_until_loaded()
             with traffic(lambda: ask_neighbour(server)) as (answers,):
                 server.post("auto", json=[1])
-                server.wait(lambda report: report["models"]["auto"]["isolated"] or not fault.kind)
-                assert server.log().count("Retry worker: ") == fault.restarts
+                server.wait(lambda report: report["models"]["auto"].get("isolated") or not fault.kind)
+                assert server.restarts() == fault.restarts
                 eventually(lambda: any(answers[-1:]))
                 since = len(answers)
 
@@ -106,7 +110,7 @@ def test_fault_costs_one_restart_at_most_and_none_when_isolated(fault, tmp_path)
 
                 with ThreadPoolExecutor() as pool:
                     assert list(pool.map(send, ["auto", "apart"], [4, 5])) == [{fault.status}] * 2
-            assert server.log().count("Retry worker: ") == fault.restarts
+            assert server.restarts() == fault.restarts
             assert set(answers) <= {490007, None} and set(answers[since:]) == {490007}
             assert entry_of(server, "neighbour")["state"] == "ready"
             assert not list(server.state_dir.glob("crashed/*"))

@@ -116,6 +116,7 @@ def test_from_a_wheel_the_stock_archiver_makes_a_tar_gz_that_is_served(wheel, zo
         assert origins(server, "loadbay") == [host.packages / "loadbay/__init__.py"]
 
 
+@pytest.mark.long
 def test_from_a_git_url_pack_makes_a_folder_that_is_served(repository, zoo, tmp_path):
     host = Host(tmp_path / "host")
     host.run("python", "-m", "pip", "install", *OFFLINE, f"loadbay @ git+file://localhost{repository}")
@@ -137,6 +138,7 @@ def test_a_vendored_mar_brings_loadbay_and_its_compiled_packages_but_no_torch(ve
         assert not list(mine.parent.glob("torch*"))
 
 
+@pytest.mark.long
 def test_a_host_that_installs_nothing_is_told_the_setting(vendored, tmp_path):
     with serve_archive(vendored, tmp_path, env=Host(tmp_path / "host", NOT_TORCHSERVES).env) as server:
         failure = failure_of(server.post("double", json=[[1, 2]]))

@@ -1,4 +1,4 @@
-"""Real models on 2 real DeepSpeed ranks under TorchServe, through OpenAI's client and LangChain's."""
+"""Real models on 2 real DeepSpeed ranks under both frontends, through OpenAI's client and LangChain's."""
 
 import json
 import math
@@ -17,7 +17,8 @@ from tests.support.archives import Archive, eventually
 from tests.support.grpc_client import GrpcClient
 from tests.support.llms import tiny, tool_caller
 from tests.support.reference import greedy
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long_under("torchserve")
 
 PROMPTS = [
     "The capital of France is",
@@ -76,7 +77,7 @@ class Zoo:
         return self.server.post("held", json=[0]).json()
 
 
-def served(home, continuous, **others):
+def served(frontend, home, continuous, **others):
     archive = Archive(home / "archive")
     archive.scaler("double.pt")
     hf_models.bert(archive.folder / "embed")
@@ -97,39 +98,48 @@ def served(home, continuous, **others):
     )
     (home / "sitecustomize.py").write_text(SABOTAGE)
     path = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
-    with serve(archive.folder, home, env={"PYTHONPATH": path, "FLAG": str(home / "flag")}) as server:
+    with frontend.serve(archive.folder, home, env={"PYTHONPATH": path, "FLAG": str(home / "flag")}) as server:
         report = server.wait_until_loaded()
         assert report["state"] == "ready", json.dumps(report)
         yield Zoo(server, sources, home / "flag")
 
 
 @pytest.fixture(scope="module")
-def continuous(tmp_path_factory):
+def continuous(frontend, tmp_path_factory):
     from huggingface_hub import snapshot_download
 
     names = {"smol": "HuggingFaceTB/SmolLM2-135M-Instruct", "pythia": "EleutherAI/pythia-70m"}
     for name in names.values():
         snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
     home = tmp_path_factory.mktemp("continuous")
-    yield from served(home, True, caller=tool_caller(home / "caller", CALL), **names)
+    yield from served(frontend, home, True, caller=tool_caller(home / "caller", CALL), **names)
 
 
 @pytest.fixture(scope="module")
-def by_batch(tmp_path_factory):
-    yield from served(tmp_path_factory.mktemp("by_batch"), False)
+def by_batch(frontend, tmp_path_factory):
+    yield from served(frontend, tmp_path_factory.mktemp("by_batch"), False)
 
 
 @pytest.fixture
-def zoo(request):
+def zoo(frontend, request):
     return request.getfixturevalue(request.param)
 
 
+# Only TorchServe has this mode. It is the one that CI runs there.
+BY_BATCH = [pytest.mark.only_under("torchserve"), pytest.mark.long_under()]
 EACH_MODEL = pytest.mark.parametrize(
     ("zoo", "model"),
-    [("continuous", "smol"), ("continuous", "pythia"), ("continuous", "opt"), ("by_batch", "opt")],
+    [
+        ("continuous", "smol"),
+        pytest.param("continuous", "pythia", marks=pytest.mark.long),
+        ("continuous", "opt"),
+        pytest.param("by_batch", "opt", marks=BY_BATCH),
+    ],
     indirect=["zoo"],
 )
-EACH_MODE = pytest.mark.parametrize("zoo", ["continuous", "by_batch"], indirect=True)
+EACH_MODE = pytest.mark.parametrize(
+    "zoo", ["continuous", pytest.param("by_batch", marks=BY_BATCH)], indirect=True
+)
 
 
 @EACH_MODEL
@@ -186,13 +196,14 @@ def test_next_turn_of_a_chat_reads_only_what_is_new(continuous):
     assert second.choices[0].message.content == greedy(continuous.sources["smol"], turns, TOKENS, chat=True)
 
 
-def test_short_request_passes_a_long_one_whose_client_then_leaves(continuous):
+def test_short_request_passes_a_long_one_whose_client_then_leaves(frontend, continuous):
     with continuous.complete("opt", "Long", max_tokens=LONG, stream=True) as long:
         next(long)
         assert continuous.text("opt", PROMPTS[0]) == continuous.wanted("opt", PROMPTS[0])
         assert min(continuous.held()) > 0
     eventually(lambda: continuous.held() == [0, 0])
-    assert "Connection to client got closed" in continuous.server.log()
+    if frontend.is_torchserve:
+        assert "Connection to client got closed" in continuous.server.log()
 
 
 @EACH_MODE
@@ -209,6 +220,7 @@ def test_error_in_mid_stream_ends_it_with_an_error_event(zoo):
 
 
 @EACH_MODE
+@pytest.mark.only_under("torchserve")
 def test_other_ways_in_keep_working(zoo, tmp_path):
     assert requests.get(f"{zoo.server.base}/_ready", timeout=60).json() == {"ready": True}
     client, fields = GrpcClient(zoo.server, tmp_path), {"model": b"opt", "data": PROMPTS[0].encode()}

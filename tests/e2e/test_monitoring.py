@@ -205,6 +205,7 @@ def test_counters_outlast_a_worker_and_gauges_follow_its_successor(loaded, home)
     assert value(loaded, "request_seconds_count", model="double") == answered
 
 
+@pytest.mark.long
 def test_under_token_authorisation_a_saved_copy_shows_the_page(archive, browser, tmp_path):
     archive.scaler("double.pt")
     with serve(archive.folder, tmp_path, properties=PROMETHEUS, token_auth=True) as server:

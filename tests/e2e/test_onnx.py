@@ -1,4 +1,4 @@
-"""ONNX models through real TorchServe, against plain ONNX Runtime."""
+"""ONNX models under both frontends, against plain ONNX Runtime."""
 
 import shutil
 
@@ -8,7 +8,8 @@ from tokenizers import Tokenizer
 
 from tests.support.archives import Archive, entry_of, eventually
 from tests.support.onnx_graphs import graph, linear, run, save
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long_under("torchserve")
 
 TEXTS = ["Call me Ishmael.", "It was the best of times, it was the worst of times.", "Bah! Humbug!"]
 
@@ -19,7 +20,8 @@ def shift(by):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(frontend, tmp_path_factory):
+    """One for each frontend, since a test writes over its files."""
     hub, folder = pytest.importorskip("huggingface_hub"), tmp_path_factory.mktemp("onnx")
     for name in ("onnx/model.onnx", "tokenizer.json"):
         shutil.copy(hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name), folder)
@@ -36,8 +38,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
-    with serve(folder, tmp_path_factory.mktemp("server")) as server:
+def server(frontend, folder, tmp_path_factory):
+    with frontend.serve(folder, tmp_path_factory.mktemp("server")) as server:
         server.wait_until_loaded()
         yield server
 

@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 from demo import models, photographs
 from tests.support.hf_models import SPEECH, assert_same
 from tests.support.sounds import sound_file
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long
 
 TOLERANCE = 1e-4
 # Beside the demo's own, with their tasks left to be inferred
@@ -58,7 +59,7 @@ TEXTS = [
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(frontend, tmp_path_factory):
     folder = models.assemble(tmp_path_factory.mktemp("demo"))
     config = yaml.safe_load((folder / "model-config.yaml").read_text())
     traced = models.traced("embed")
@@ -71,7 +72,7 @@ def server(tmp_path_factory):
     for name, length in {"sentiment": 512, "embed": 256, "traced": 512}.items():
         config["models"][name]["max_length"] = length
     (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
-    with serve(folder, tmp_path_factory.mktemp("server")) as server:
+    with frontend.serve(folder, tmp_path_factory.mktemp("server")) as server:
         server.wait_until_loaded()
         yield server
 

@@ -1,4 +1,4 @@
-"""Two real ranks under real TorchServe. A `sitecustomize` makes each fault while a file asks for it."""
+"""Two real ranks under both frontends. A `sitecustomize` makes each fault while a file asks for it."""
 
 import os
 import signal
@@ -13,7 +13,8 @@ from tests.support.archives import Archive, eventually, failure_of
 from tests.support.engines import generated_text
 from tests.support.llms import tiny
 from tests.support.prometheus import PROMETHEUS, value
-from tests.support.torchserve import serve
+
+pytestmark = pytest.mark.long_under("torchserve")
 
 SITECUSTOMIZE = """
 import os, signal, time
@@ -62,7 +63,8 @@ def ranks_of(server):
     found = {}
     for process in server.processes():
         with suppress(psutil.Error):
-            if "--sock-type" in process.cmdline() and "LOCAL_RANK" in process.environ():
+            is_worker = "--sock-type" in process.cmdline() or "worker_main" in str(process.cmdline())
+            if is_worker and "LOCAL_RANK" in process.environ():
                 found[int(process.environ()["LOCAL_RANK"])] = process
     return found
 
@@ -90,7 +92,7 @@ def faults(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, faults):
+def server(frontend, tmp_path_factory, faults):
     home = tmp_path_factory.mktemp("ranks")
     archive = Archive(home / "archive")
     archive.scaler("double.pt")
@@ -106,7 +108,7 @@ def server(tmp_path_factory, faults):
         f"  hangs: {{path: neox, load: lazy, load_timeout: 4, {LLM}}}\n"
         f"  crashes: {{path: neox, load: lazy, {LLM}}}\n"
     )
-    with serve(archive.folder, home, env=faults.env, properties=PROMETHEUS) as running:
+    with frontend.serve(archive.folder, home, env=faults.env, properties=PROMETHEUS) as running:
         running.wait_until_loaded()
         yield running
 
@@ -144,6 +146,13 @@ def test_metrics_count_a_request_once_though_every_rank_gets_it(server):
     assert (value(server, "workers"), value(server, "model_state", model="chat", state="ready")) == (1, 1)
 
 
+def test_ranks_listen_only_on_loopback(server):
+    ranks = ranks_of(server)
+    assert ask(server).ok and len(ranks) == 2
+    sockets = [one for rank in ranks.values() for one in rank.net_connections() if one.status == "LISTEN"]
+    assert {one.laddr.ip for one in sockets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
 def test_segments_are_mapped_but_gone_from_dev_shm(server):
     maps = Path(f"/proc/{ranks_of(server)[1].pid}/maps").read_text().splitlines()
     segments = [line for line in maps if "deepspeed_allreduce_buffer" in line]
@@ -179,6 +188,7 @@ def test_a_load_that_hangs_on_one_rank_times_out_with_the_worker_alive(server, f
     assert server.wait()["workers"][0]["pid"] == pid
 
 
+@pytest.mark.long
 def test_a_rank_that_dies_in_a_load_costs_one_restart_and_that_model(server, faults):
     before, old = ask(server).content, ranks_of(server).values()
     with faults.on(1, "crash", "GPTNeoXMLP"):
@@ -205,10 +215,11 @@ def test_a_lost_rank_leads_to_a_clean_restart(server, number):
     assert answer_after_restart(server) == before
 
 
-def test_ranks_with_no_language_model_and_a_broken_entry_still_serve(archive, tmp_path):
+@pytest.mark.long
+def test_ranks_with_no_language_model_and_a_broken_entry_still_serve(frontend, archive, tmp_path):
     archive.scaler("double.pt")
     archive.config(f"{RANKS}models:\n  double: {{path: double.pt}}\n  typo: {{pth: double.pt}}\n")
-    with serve(archive.folder, tmp_path) as running:
+    with frontend.serve(archive.folder, tmp_path) as running:
         assert running.post("double", json=[[1, 2]]).json() == [[2, 4]]
         assert failure_of(running.post("typo", json=[[1]]))["kind"] == "config_invalid"
         assert len(running.wait()["workers"]) == 1

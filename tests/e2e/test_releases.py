@@ -1,4 +1,4 @@
-"""Edits of a repository, on disk and in S3, under real TorchServe with two workers."""
+"""Edits of a repository, on disk and in S3, under both frontends, with two workers."""
 
 import math
 import random
@@ -13,7 +13,6 @@ from tests.support.archives import Archive, entry_of, eventually
 from tests.support.prometheus import PROMETHEUS, value
 from tests.support.repositories import ONES, Repository, factor, messages, wait_for_factor
 from tests.support.s3 import SECRET, s3_server
-from tests.support.torchserve import serve
 from tests.support.traffic import traffic
 
 WIDE = 1024
@@ -38,7 +37,7 @@ def answer(server, name):
 
 
 @pytest.mark.long
-def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(tmp_path):
+def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(frontend, tmp_path):
     repository, choose = Repository(tmp_path / "repository"), random.Random(0)
     factors, weights, revisions = {"a": 1, "b": 2}, {"a": 1}, {}
 
@@ -65,7 +64,7 @@ def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(tmp_path):
 
     repository.truncated("cut.pt")
     repository.models(**entries())
-    with serve(following(repository.folder, tmp_path), tmp_path, properties=PROMETHEUS) as server:
+    with frontend.serve(following(repository.folder, tmp_path), tmp_path, properties=PROMETHEUS) as server:
         wait_for_both(server)
         server.wait(has_converged)
         with traffic(partial(answer, server, "a"), partial(answer, server, "both")) as answers:
@@ -84,7 +83,7 @@ def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(tmp_path):
                 weights = {member: choose.randint(1, 9) for member in members}
                 repository.models(**entries())
                 server.wait(has_converged)
-        assert server.log().count("[PID]") == 2
+        assert server.restarts() == 0
         by_member = defaultdict(int)
         for member, revision, answered in (*answers[0], *answers[1]):
             assert revisions[revision] == answered
@@ -94,7 +93,8 @@ def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS: see .ci/install-s3-server")
-def test_a_release_from_s3_an_outage_in_mid_download_and_a_restart_during_it(tmp_path):
+@pytest.mark.long_under("torchserve")
+def test_a_release_from_s3_an_outage_in_mid_download_and_a_restart_during_it(frontend, tmp_path):
     local = Repository(tmp_path / "local")
     big = local.scaler("big.pt", 5, WIDE).read_bytes()
 
@@ -106,7 +106,7 @@ def test_a_release_from_s3_an_outage_in_mid_download_and_a_restart_during_it(tmp
 
     with s3_server(tmp_path) as s3:
         env = s3.env | {"LOADBAY_CACHE_DIR": str(tmp_path / "cache")}
-        start = partial(serve, following("s3://models/shop", tmp_path), tmp_path, env=env)
+        start = partial(frontend.serve, following("s3://models/shop", tmp_path), tmp_path, env=env)
         publish(a=local.times(2))
         with start() as server:
             wait_for_both(server)

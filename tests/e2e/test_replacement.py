@@ -1,4 +1,4 @@
-"""Releases under traffic, through real TorchServe."""
+"""Releases under traffic, under both frontends."""
 
 import random
 import subprocess
@@ -9,7 +9,6 @@ import requests
 
 from loadbay.cli.archiver import pack
 from tests.support.archives import Archive, entry_of, eventually, zeroed
-from tests.support.torchserve import serve
 from tests.support.traffic import traffic
 
 WIDTH = 512
@@ -26,7 +25,7 @@ CLASSES = """
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(frontend, tmp_path_factory):
     home = tmp_path_factory.mktemp("replacement")
     archive, models = Archive(home / "archive"), Archive(home / "models")
     archive.classes(CLASSES)
@@ -35,7 +34,7 @@ def served(tmp_path_factory):
           a: {{path: {models.scaler("a.pt", 1, WIDTH)}, warmup: {{shape: [1, {WIDTH}]}}}}
           via: {{class: "mine:Via", uses: a}}
     """)
-    with serve(archive.folder, home, properties={"enable_model_api": "true"}) as server:
+    with frontend.serve(archive.folder, home, properties={"enable_model_api": "true"}) as server:
         server.wait_until_loaded()
         yield server, models, home
 
@@ -45,11 +44,15 @@ def factors(server, name):
     return frozenset(reply.json()[0]) if reply.ok else reply.text
 
 
-def test_fifty_replacements_good_and_bad_lose_no_request_and_give_no_wrong_answer(served):
+@pytest.mark.long_under("torchserve")
+@pytest.mark.parametrize("count", [10, pytest.param(50, marks=pytest.mark.long)])
+def test_replacements_good_and_bad_lose_no_request_and_give_no_wrong_answer(served, count):
     server, models, _ = served
+    models.scaler("new.pt", 1, WIDTH).replace(models.folder / "a.pt")
+    eventually(lambda: factors(server, "a") == factors(server, "via") == {1})
     choose, good = random.Random(0), [1]
     with traffic(partial(factors, server, "a"), partial(factors, server, "via")) as answers:
-        for version in range(2, 52):
+        for version in range(2, count + 2):
             fault = choose.choice([None, None, None, "truncated", "zeroed", "shape"])
             new = models.scaler("new.pt", version, WIDTH + (fault == "shape"))
             damage = {"truncated": lambda content: content[:-200], "zeroed": zeroed}.get(fault, bytes)
@@ -62,13 +65,14 @@ def test_fifty_replacements_good_and_bad_lose_no_request_and_give_no_wrong_answe
             else:
                 good.append(version)
                 eventually(lambda version=version: answers[1][-1:] == [{version}])
-    assert 15 < len(good) < 40
+    assert 0.3 * count < len(good) - 1 < 0.8 * count
     for seen in answers:
         assert set(seen) <= {frozenset([version]) for version in good}
         assert (order := [min(one) for one in seen]) == sorted(order)
-    assert server.log().count("[PID]") == 1
+    assert server.restarts() == 0
 
 
+@pytest.mark.only_under("torchserve")
 def test_new_version_of_an_archive_takes_over_once_it_is_ready(served):
     server, _, home = served
     (archive := Archive(home / "versions")).classes(CLASSES)

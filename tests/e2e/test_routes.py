@@ -1,4 +1,4 @@
-"""The routes and bad input, through real TorchServe."""
+"""The routes and bad input, under both frontends."""
 
 import io
 import json
@@ -15,14 +15,13 @@ import torch
 
 from tests.support.archives import WARMUP, Archive, failure_of
 from tests.support.grpc_client import predictions
-from tests.support.torchserve import serve
 
 ONE = [[1, 1]]
-LIMIT = 100_000
+LIMIT = 1 << 20
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(frontend, tmp_path_factory):
     home = tmp_path_factory.mktemp("routes")
     archive = Archive(home / "archive")
     archive.scaler("double.pt", 2)
@@ -48,7 +47,7 @@ def server(tmp_path_factory):
           odd: {{class: "mine:Odd"}}
           broken: {{path: broken.pt, required: false}}
     """)
-    with serve(archive.folder, home, properties={"max_response_size": LIMIT}) as running:
+    with frontend.serve(archive.folder, home, properties={"max_response_size": LIMIT}) as running:
         pid = running.wait_until_loaded()["workers"][0]["pid"]
         yield running
         assert [worker["pid"] for worker in running.wait()["workers"]] == [pid]
@@ -112,6 +111,7 @@ def test_responses_at_the_size_limit_may_share_a_batch(server):
 
 
 @pytest.mark.parametrize("body", ["[[1, 1]]", '{"a": "b=c"}', "x=[[1,1]]"])
+@pytest.mark.only_under("torchserve")
 def test_curl_without_a_content_type_is_told_which_header_to_add(server, body):
     done = subprocess.run(
         ["curl", "-s", "-d", body, f"{server.base}/double"], capture_output=True, check=True
@@ -147,6 +147,7 @@ def test_failed_model_is_reported_on_both_ports(server):
     assert described["customizedMetadata"]["models"]["broken"]["state"] == "failed"
 
 
+@pytest.mark.only_under("torchserve")
 def test_grpc_answers_and_its_lone_failure_is_an_error(server, tmp_path):
     predict = predictions(server, tmp_path)
     assert json.loads(predict(model=b"triple", data=b"[[1, 1]]")) == [[3, 3]]

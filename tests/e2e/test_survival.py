@@ -1,4 +1,4 @@
-"""Crashes, stops and slow loads, through real TorchServe."""
+"""Crashes, stops and slow loads, under TorchServe and, where a test takes `frontend`, under both."""
 
 import json
 import os
@@ -85,6 +85,7 @@ def local_status(server):
     return json.loads(subprocess.run(command, env=env, capture_output=True, check=False).stdout)
 
 
+@pytest.mark.long
 def test_load_that_outlasts_the_startup_timeout_answers_503_and_then_serves(gated, tmp_path):
     with serve(gated.write("startupTimeout: 20"), tmp_path) as server:
         pid = gated.loader()
@@ -121,9 +122,10 @@ def test_load_that_silences_the_worker_past_the_response_timeout_costs_one_resta
         assert "responseTimeout" in failure["hint"]
 
 
-def test_no_stop_by_an_operator_is_a_crash(gated, tmp_path):
+@pytest.mark.long_under("loadbay")
+def test_no_stop_by_an_operator_is_a_crash(frontend, gated, tmp_path):
     folder = gated.write()
-    with serve(
+    with frontend.serve(
         folder, tmp_path, env=gated.env, properties={"enable_model_api": "true"}, wait=False
     ) as server:
         os.kill(gated.loader(1), signal.SIGTERM)
@@ -133,12 +135,13 @@ def test_no_stop_by_an_operator_is_a_crash(gated, tmp_path):
             requests.put(url, timeout=60).raise_for_status()
         gated.loader(3)
     gated.open()
-    with serve(folder, tmp_path, env=gated.env) as server:
+    with frontend.serve(folder, tmp_path, env=gated.env) as server:
         assert server.wait_until_loaded()["state"] == "ready"
 
 
-def test_workers_load_one_model_in_turn_and_a_death_ends_the_turn(gated, tmp_path):
-    with serve(gated.write(workers=2), tmp_path, wait=False) as server:
+@pytest.mark.long_under("torchserve")
+def test_workers_load_one_model_in_turn_and_a_death_ends_the_turn(frontend, gated, tmp_path):
+    with frontend.serve(gated.write(workers=2), tmp_path, wait=False) as server:
         first = gated.loader()
         eventually(lambda: len(list(server.state_dir.glob("workers/*.jsonl"))) == 2)
         os.kill(first, signal.SIGKILL)
@@ -152,19 +155,22 @@ def test_workers_load_one_model_in_turn_and_a_death_ends_the_turn(gated, tmp_pat
         assert [what for what, _ in gated.events()[1:]] == ["start", "end", "start", "end"]
 
 
-def test_request_that_kills_the_worker_does_not_mark_a_model_that_is_loading(gated, tmp_path):
-    with serve(gated.write(poison={"class": "mine:Poison", "isolate": False}), tmp_path) as server:
+@pytest.mark.long_under("torchserve")
+def test_request_that_kills_the_worker_does_not_mark_a_model_that_is_loading(frontend, gated, tmp_path):
+    with frontend.serve(gated.write(poison={"class": "mine:Poison", "isolate": False}), tmp_path) as server:
         for deaths in (1, 2):
             gated.loader(deaths)
-            assert server.post("poison", json=ONE).json()["message"] == "Worker died."
+            said = "Worker died." if frontend.is_torchserve else "The worker was ended by SIGKILL"
+            assert server.post("poison", json=ONE).json()["message"].startswith(said)
         gated.loader(3)
         gated.open()
         assert server.wait_until_loaded()["state"] == "ready"
 
 
-def test_of_two_loads_that_die_together_only_the_one_that_dies_alone_is_marked(gated, tmp_path):
+@pytest.mark.long_under("torchserve")
+def test_of_two_loads_that_die_together_only_the_one_that_dies_alone_is_marked(frontend, gated, tmp_path):
     bomb = {"class": "mine:Bomb", "options": {"gate": str(tmp_path / "gate")}}
-    with serve(gated.write(bomb=bomb), tmp_path, wait=False) as server:
+    with frontend.serve(gated.write(bomb=bomb), tmp_path, wait=False) as server:
         server.wait(lambda report: report["models"]["bomb"]["state"] == "failed")
         gated.open()
         report = server.wait_until_loaded()

@@ -1,4 +1,4 @@
-"""An archive of release 0.1.0 on a real TorchServe: its routes, errors, report and metrics."""
+"""An archive of release 0.1.0 under both frontends: its routes, errors, report and metrics."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.release.command import loadbay_command
 from tests.support.archives import WARMUP, Archive, eventually, failure_of
 from tests.support.configs import read_config
 from tests.support.prometheus import PROMETHEUS, scrape
-from tests.support.torchserve import TIMEOUT, serve_archive
+from tests.support.torchserve import TIMEOUT
 
 ROW, DOUBLED, TRIPLED = [[1, 2]], [[2, 4]], [[3, 6]]
 METRIC_LABELS = {
@@ -57,13 +57,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
+def server(frontend, folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("server")
     marked = read_config(folder, "model-config.yaml", lambda _: {}).specs["marked"]
     Marks(home / "state").blame(mark_of(marked), Failure(Kind.CRASHED, "It killed a worker.", stage="load"))
     packed = stored.write_archive(folder, tmp_path_factory.mktemp("store") / "zoo.mar")
     env = {"LOADBAY_STATE_DIR": str(home / "state")}
-    with serve_archive(packed, home, properties=PROMETHEUS, env=env) as server:
+    with frontend.serve_archive(packed, home, properties=PROMETHEUS, env=env) as server:
         server.wait_until_loaded()
         yield server
 
@@ -75,8 +75,9 @@ def test_an_archive_passes_the_check(folder, tmp_path, name):
     assert result["plan"]["models"].keys() >= {"double", "triple"}
 
 
-def test_a_tar_is_served(folder, tmp_path):
-    with serve_archive(stored.write_archive(folder, tmp_path / "zoo.tar.gz"), tmp_path) as server:
+@pytest.mark.long_under("torchserve")
+def test_a_tar_is_served(frontend, folder, tmp_path):
+    with frontend.serve_archive(stored.write_archive(folder, tmp_path / "zoo.tar.gz"), tmp_path) as server:
         server.wait_until_loaded()
         assert server.post("triple", json=ROW).json() == TRIPLED
 
@@ -175,4 +176,4 @@ def test_metrics(server):
     assert server.post("double", json=ROW).json() == DOUBLED
     eventually(lambda: {sample.name for sample in scrape(server)} >= METRIC_LABELS.keys())
     for sample in scrape(server):
-        assert sample.labels.keys() >= {"archive", *METRIC_LABELS.get(sample.name, ())}, sample
+        assert sample.labels.keys() >= {"archive", "Hostname", *METRIC_LABELS.get(sample.name, ())}, sample

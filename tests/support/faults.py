@@ -183,7 +183,8 @@ def memory_limit(site):
         limit = f"resource.setrlimit(resource.RLIMIT_AS, [{MEMORY_LIMIT + (3 << 30)}] * 2)"
     site.mkdir()
     (site / "sitecustomize.py").write_text(
-        f"import os, resource, sys\nif '--sock-type' in sys.orig_argv:\n    {limit}\n"
+        "import os, resource, sys\n"
+        f"if '--sock-type' in sys.orig_argv or 'worker_main' in str(sys.orig_argv):\n    {limit}\n"
     )
     try:
         yield bool(group)

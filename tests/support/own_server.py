@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.archives import eventually
-from tests.support.torchserve import RunningServer
+from tests.support.torchserve import LOAD_TIMEOUT, TIMEOUT, RunningServer
 
 
 class OwnServer(RunningServer):
@@ -38,6 +38,19 @@ class OwnServer(RunningServer):
 
     def raise_if_stopped(self):
         assert self.process.poll() is None, self.output() + self.log()[-4000:]
+
+    def restarts(self):
+        return self.log().count(" starts again in ")
+
+    def wait(self, until=lambda report: True, seconds=TIMEOUT):
+        """As under TorchServe, only a report that some worker has a part in counts."""
+        return super().wait(
+            lambda report: any(w["models"] for w in report["workers"]) and until(report), seconds
+        )
+
+    def wait_until_loaded(self):
+        eventually(lambda: "Serving at" in self.output() or self.raise_if_stopped(), LOAD_TIMEOUT)
+        return super().wait_until_loaded()
 
     def _find(self, pattern):
         return eventually(lambda: re.search(pattern, self.log()) or self.raise_if_stopped())[1]

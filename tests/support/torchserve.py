@@ -48,6 +48,9 @@ class RunningServer:
         url = f"{self.base}/{route.lstrip('/')}" if route else self.base
         return requests.request(method, url, **{"timeout": TIMEOUT, **options})
 
+    def restarts(self):
+        return self.log().count("Retry worker: ")
+
     def processes(self):
         """The JVM and its workers."""
         return psutil.Process(self._server.process.pid).children(recursive=True)

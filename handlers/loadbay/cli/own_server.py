@@ -105,8 +105,11 @@ async def _follow_loading(site: Site) -> None:
         raise ToolError("Nothing was started. Fix the errors above.")
     while True:
         report = site.reports.report()
-        if pool.refusal or pool.supervisor.deaths > 3 * len(report["models"]) + _SPARE_RESTARTS:
-            raise ToolError(pool.refusal or "The worker keeps dying. The log says why.")
+        if pool.refusal:
+            show_failures(pool.refusal.failures, err)
+            raise ToolError(pool.refusal.reason)
+        if pool.supervisor.deaths > 3 * len(report["models"]) + _SPARE_RESTARTS:
+            raise ToolError("The worker keeps dying. The log says why.")
         show_changes(report, shown)
         if len(pool.ready_workers) == pool.supervisor.wanted and not is_loading(report):
             return

@@ -37,7 +37,7 @@ from loadbay.engine.status.metrics import Sample
 from loadbay.engine.status.model_entry import model_entry
 from loadbay.engine.status.status import Status
 from loadbay.engine.status.status_store import StatusStore
-from loadbay.failures import listed, summary, traceback_text
+from loadbay.failures import Failure, listed, summary, traceback_text
 from loadbay.failures.request_errors import ClientLeft, RequestError
 from loadbay.files.watching.polling import Poller
 from loadbay.host.processes.launcher import launcher
@@ -48,6 +48,14 @@ log = logging.getLogger("loadbay")
 
 _FORK_SERVER_IDLE_SECONDS = 60
 _TIMEOUT_POLL_SECONDS = 0.1
+
+
+class NotServing(RuntimeError):
+    """A model has failed under `on_failure: exit`."""
+
+    def __init__(self, failed: str, failures: Sequence[Failure]) -> None:
+        self.reason, self.failures = f"{failed} failed, and `on_failure` is `exit`.", failures
+        super().__init__(f"loadbay: {self.reason} The log above says why.")
 
 
 class Engine:
@@ -97,7 +105,7 @@ class Engine:
     def start(self, *, only_quick_loads: bool = False) -> None:
         """Begin to load the eager models, or only those that hold the GIL briefly.
 
-        Under `on_failure: exit` it waits for them all, and raises `RuntimeError` if one has failed.
+        Under `on_failure: exit` it waits for them all, and raises `NotServing` if one has failed.
         """
         end_overdue = partial(end_overdue_calls, self._manager.calls, self._manager.blame)
         self._poller.every(_TIMEOUT_POLL_SECONDS, "timeouts", end_overdue)
@@ -250,11 +258,9 @@ class Engine:
     def _raise_unless_ready(self) -> None:
         report = self.status.own_report()
         if not is_ready(report):
+            failures = [failure for slot in self._store.values() for failure in slot.failures]
             self.close()
-            failed = listed(unready(report) or report["models"]) or "the config"
-            raise RuntimeError(
-                f"loadbay: {failed} failed, and `on_failure` is `exit`. The log above says why."
-            )
+            raise NotServing(listed(unready(report) or report["models"]) or "the config", failures)
 
 
 def _report_model(files: StatusStore, name: str, slot: Slot | None) -> None:

@@ -75,6 +75,7 @@ class Refused(NamedTuple):
     """The worker is about to exit, since the config tells it not to serve without a model that has failed."""
 
     reason: str
+    failures: Sequence[Failure]
 
 
 class Retiring(NamedTuple):

@@ -20,6 +20,7 @@ from loadbay.failures.request_errors import (
     RequestError,
 )
 from loadbay.frontends.server import messages
+from loadbay.frontends.server.custom_metrics import CustomMetrics
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.messages import Checked, Listing, Served
 from loadbay.frontends.server.supervisor import Supervisor
@@ -30,6 +31,7 @@ _SWEEP_SECONDS = 0.1
 _STALL_SECONDS = 1
 # A call that has seen this many workers die before it ran may be what kills them.
 _MOST_SENDS = 8
+_KEPT_SLOTS = 1024
 _PREFERENCE = {"ready": 0, "loading": 1, "idle": 2, "failed": 3}
 _MODEL_IN_JSON = re.compile(rb'"model"\s*:\s*"([\w.-]{1,200})"')
 
@@ -39,7 +41,8 @@ class Pool:
         self.served, self._limits = served, limits
         self.supervisor = Supervisor(served, limits.response_bytes, log_file, self._on_message, self._on_end)
         self.checked: Checked | None = None
-        self.refusal: str | None = None
+        self.refusal: messages.Refused | None = None
+        self.custom_metrics = CustomMetrics()
         self.listing = Listing({}, None)
         """The last that any worker has sent."""
         self.traffic = Traffic()
@@ -101,12 +104,15 @@ class Pool:
         if listed and listed.max_queue:
             if depth >= listed.max_queue:
                 return ModelBusy(f"{name} already has the {listed.max_queue} requests of its `max_queue`.")
-        elif depth >= limits.queue_requests or not self._free_slots:
+        elif depth >= limits.queue_requests:
             return ModelBusy(
                 f"{subject} already has {depth} requests. A model's `max_queue` sets this limit."
             )
-        if depth and (self._bytes[name] + ticket.size > limits.queue_bytes or not self._free_slots):
+        if depth and self._bytes[name] + ticket.size > limits.queue_bytes:
             return ModelBusy(f"{subject} already has requests of {human_bytes(self._bytes[name])}.")
+        # The last slots are for models that have no request yet, so that the others cannot starve them.
+        if len(self._free_slots) <= (_KEPT_SLOTS if depth else 0):
+            return ModelBusy(f"The server already has {len(self._tickets)} requests.")
         return None
 
     def _send(self, ticket: Ticket) -> None:
@@ -119,10 +125,18 @@ class Pool:
         if not (workers := self.ready_workers):
             return
         ticket.worker = worker = workers[0] if len(workers) == 1 else min(workers, key=cost)
+        self._note_load(worker, ticket.model)
         ticket.sends += 1
         worker.calls += 1
         worker.running[ticket.slot] = 0
         worker.send(messages.Run(ticket.slot, ticket.call))
+
+    def _note_load(self, worker: WorkerProcess, model: str) -> None:
+        """The worker says so a moment later, when a burst would have loaded the model in every worker."""
+        listing = worker.listing
+        if listing and model in listing.models and listing.models[model].state == "idle":
+            loading = listing.models[model]._replace(state="loading")
+            worker.listing = listing._replace(models={**listing.models, model: loading})
 
     def _send_waiting(self) -> None:
         for ticket in [ticket for ticket in self._tickets.values() if not ticket.worker]:
@@ -145,7 +159,9 @@ class Pool:
         elif isinstance(message, Checked):
             self.checked = message
         elif isinstance(message, messages.Refused):
-            self.refusal = message.reason
+            self.refusal = message
+        elif isinstance(message, CustomMetrics):
+            self.custom_metrics.update(message)
 
     def _on_end(self, worker: WorkerProcess, how: str) -> None:
         for ticket in [ticket for ticket in self._tickets.values() if ticket.worker is worker]:
@@ -172,7 +188,7 @@ class Pool:
 
     def _fail(self, ticket: Ticket, error: RequestError) -> None:
         if ticket.worker:
-            ticket.worker.send(messages.Cancel(ticket.call.id))
+            ticket.worker.cancel(ticket.call.id)
         self._end(ticket, _failed(ticket, error))
 
     def _end(self, ticket: Ticket, done: Done) -> None:

@@ -1,5 +1,6 @@
 """The routes of the metrics port."""
 
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,15 +26,22 @@ class MetricsRoutes:
         from prometheus_client import Metric
 
         families: dict[str, Metric] = {}
-        for series, value in self._site.reports.metrics():
-            name, kind = _family_of(series.metric.name, series.metric.kind)
-            if name not in families:
-                families[name] = Metric(name, "", kind)
-            labels = dict(zip(series.metric.labels, series.labels, strict=True))
-            families[name].add_sample(
-                series.metric.name, {"archive": self._site.pool.served.archive, **labels}, value
-            )
+        for (family, kind), name, labels, value in self._samples():
+            if family not in families:
+                families[family] = Metric(family, "", kind)
+            families[family].add_sample(name, labels, value)
         return iter(families.values())
+
+    def _samples(self) -> Iterator[tuple[tuple[str, str], str, dict[str, str], float]]:
+        pool = self._site.pool
+        common = {"archive": pool.served.archive, "Hostname": socket.gethostname()}
+        for series, value in self._site.reports.metrics():
+            metric = series.metric
+            labels = common | dict(zip(metric.labels, series.labels, strict=True))
+            yield _family_of(metric.name, metric.kind), metric.name, labels, value
+        for custom, name, labels, value in pool.custom_metrics.samples():
+            # As a counter it would need `_total` after its name, which TorchServe does not add.
+            yield (custom.name, "unknown" if custom.kind == "counter" else custom.kind), name, labels, value
 
 
 def _family_of(name: str, kind: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """An engine behind a socket to the frontend."""
 
+import logging
 import mmap
 import os
 import socket
@@ -8,20 +9,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 from loadbay.api.archive_versions import is_handler
 from loadbay.api.call import Call, Done, Part
 from loadbay.checks import Findings
 from loadbay.checks.config_entries import read_config
 from loadbay.config import CONFIG_NAME, Config
-from loadbay.engine.engine import Engine
+from loadbay.engine.engine import Engine, NotServing
 from loadbay.engine.follower import start_following
 from loadbay.engine.options import EngineOptions
 from loadbay.engine.runtime.placement import assigned_device
 from loadbay.frontends.server import messages
 from loadbay.frontends.server.checks import OwnServer
-from loadbay.frontends.server.messages import Listed, Listing, Start, frame, read_frame
+from loadbay.frontends.server.custom_metrics import MetricLines
+from loadbay.frontends.server.messages import Listed, Listing, Start, frame, take_frames
 from loadbay.frontends.torchserve.deployment import derive_timeouts
 from loadbay.host.processes.launcher import Launch
 from loadbay.models.backends.handler.server import ServerSettings
@@ -29,6 +31,7 @@ from loadbay.models.ranks.rank_group import RankGroup
 
 _LISTING_SECONDS = 0.2
 _OPENING_SECONDS = 5
+_READ_BYTES = 1 << 20
 _DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
 
 
@@ -41,12 +44,15 @@ class Worker:
         self._slots: dict[str, int] = {}
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         self._listed: object = None
+        self._metric_lines = MetricLines()
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(self._metric_lines)
         served = start.served
         ServerSettings.current = ServerSettings(served.properties, served.metrics_config, served.envelope)
         options = _options(start, findings.config, connection, launch, self._retire, self._mark_running)
         self._engine = Engine(findings, options)
 
-    def serve(self, reader: IO[bytes]) -> NoReturn:
+    def serve(self) -> NoReturn:
         engine = self._engine
         engine.status.keep_up()
         # Requests that have outlived one worker wait for the next one's models as they would for lazy ones.
@@ -56,13 +62,23 @@ class Worker:
         )
         try:
             engine.start()
-        except RuntimeError as error:
-            self._connection.sendall(frame([messages.Refused(str(error))]))
+        except NotServing as error:
+            self._connection.sendall(frame([messages.Refused(error.reason, error.failures)]))
             os._exit(1)
         threading.Thread(target=self._write, name="loadbay-answers", daemon=True).start()
-        while received := read_frame(reader):
-            self._take(received)
+        chunk, received = memoryview(bytearray(_READ_BYTES)), bytearray()
+        # All that has arrived is taken at once, so that a call whose `Cancel` is right behind it never runs.
+        while size := self._receive(chunk):
+            received += chunk[:size]
+            if arrived := take_frames(received):
+                self._take(arrived)
         self._exit(0, drain_seconds=0)
+
+    def _receive(self, chunk: memoryview) -> int:
+        try:
+            return self._connection.recv_into(chunk)
+        except OSError:
+            return 0
 
     def _take(self, received: list[Any]) -> None:
         calls: list[Call] = []
@@ -96,9 +112,9 @@ class Worker:
         list_at = 0.0
         with suppress(OSError):  # The frontend has gone, and the main thread is about to notice.
             while True:
-                ready = []
+                ready: list[Any] = []
                 if time.monotonic() >= list_at:
-                    ready += self._new_listing()
+                    ready += [*self._new_listing(), *self._metric_lines.take()]
                     list_at = time.monotonic() + _LISTING_SECONDS
                 if not ready:
                     with suppress(Empty):

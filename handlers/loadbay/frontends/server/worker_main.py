@@ -1,7 +1,9 @@
 """The start of a worker's process: it checks its folder, and only then imports torch."""
 
+import ctypes
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -13,14 +15,18 @@ from loadbay.frontends.server.messages import Checked, Start, frame, read_frame
 from loadbay.host.processes.launcher import Launch, launcher
 from loadbay.host.state_dir import default_state_dir
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(descriptor: int, running: int) -> None:
     """`descriptor` is the socket to the frontend, and `running` the memory in which calls are marked."""
     for inherited in (descriptor, running):
         os.set_inheritable(inherited, False)
     connection, launch = socket.socket(fileno=descriptor), Launch()
-    reader = connection.makefile("rb")
-    start: Start = read_frame(reader)[0]
+    # Even a check or an import that hangs must end with the frontend.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with connection.makefile("rb") as reader:
+        start: Start = read_frame(reader)[0]
     line = f"%(asctime)s %(levelname)s worker-{start.worker} %(message)s"
     logging.basicConfig(stream=sys.stdout, level=logging.INFO, format=line)
 
@@ -40,4 +46,4 @@ def main(descriptor: int, running: int) -> None:
 
     if may_fork and (start.served.properties or any(spec.wants_process for spec in config.specs.values())):
         launcher.split_off_server()
-    Worker(start, findings, connection, running, launch).serve(reader)
+    Worker(start, findings, connection, running, launch).serve()

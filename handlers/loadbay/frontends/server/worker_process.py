@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any, cast
 
-from loadbay.frontends.server.messages import SLOTS, Listing, Start, frame, take_frames
+from loadbay.frontends.server.messages import SLOTS, Cancel, Listing, Run, Start, frame, take_frames
 
 # With the frontend's own path, so that no module in the served folder hides one of loadbay's imports.
 _PROGRAM = """
@@ -40,6 +40,7 @@ class WorkerProcess(asyncio.Protocol):
         self._transport: asyncio.WriteTransport | None = None
         self._received = bytearray()
         self._outbox: list[Any] = []
+        self._is_paused = False
 
     @property
     def pid(self) -> int:
@@ -104,6 +105,21 @@ class WorkerProcess(asyncio.Protocol):
             self._loop.call_soon(self._flush)
         self._outbox.append(message)
 
+    def cancel(self, call_id: str) -> None:
+        """A call that has not left yet never does, so a worker that reads nothing costs no memory here."""
+        kept = [one for one in self._outbox if not (isinstance(one, Run) and one.call.id == call_id)]
+        if len(kept) == len(self._outbox):
+            self.send(Cancel(call_id))
+        else:
+            self._outbox = kept
+
+    def pause_writing(self) -> None:
+        self._is_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_paused = False
+        self._loop.call_soon(self._flush)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.WriteTransport, transport)
 
@@ -117,6 +133,8 @@ class WorkerProcess(asyncio.Protocol):
         self._has_hung_up.set()
 
     def _flush(self) -> None:
+        if self._is_paused or not self._outbox:
+            return
         messages, self._outbox = self._outbox, []
         if self._transport and not self._transport.is_closing():
             self._transport.write(frame(messages))
