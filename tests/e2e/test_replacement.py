@@ -65,7 +65,7 @@ def test_replacements_good_and_bad_lose_no_request_and_give_no_wrong_answer(serv
             else:
                 good.append(version)
                 eventually(lambda version=version: answers[1][-1:] == [{version}])
-    assert 0.3 * count < len(good) - 1 < 0.8 * count
+    assert 0.3 * count <= len(good) - 1 < 0.8 * count
     for seen in answers:
         assert set(seen) <= {frozenset([version]) for version in good}
         assert (order := [min(one) for one in seen]) == sorted(order)

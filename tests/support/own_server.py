@@ -14,8 +14,8 @@ from tests.support.torchserve import LOAD_TIMEOUT, TIMEOUT, RunningServer
 
 
 class OwnServer(RunningServer):
-    def __init__(self, process, home, key):
-        self.process, self.state_dir, self._home, self._key = process, home / "state", home, key
+    def __init__(self, process, home, key, state_dir):
+        self.process, self.state_dir, self._home, self._key = process, state_dir, home, key
         self._server = self
         self.inference, self.management, self.metrics = map(
             self.address, ["inference", "management", "metrics"]
@@ -70,7 +70,7 @@ def serve_own(path, tmp_path, *flags, env=None, key=None, wait=True):
     with (home / "output.txt").open("wb") as output:
         process = subprocess.Popen(command, cwd=home, env=variables, stdout=output, stderr=output)
     try:
-        server = OwnServer(process, home, key)
+        server = OwnServer(process, home, key, Path(variables["LOADBAY_STATE_DIR"]))
         if wait:
             eventually(lambda: "Serving at" in server.output() or server.raise_if_stopped(), 420)
         yield server
