@@ -14,6 +14,7 @@ setup(
         "torchrun.handlers": ["loadbay = loadbay.frontends.torchserve.rendezvous:backend"],
     },
     install_requires=[
+        "grpcio>=1.63",
         "httptools>=0.6.3",
         "jinja2>=3.1",
         "numpy>=1.23",
@@ -21,6 +22,7 @@ setup(
         "packaging>=23",
         "pillow>=10",
         "prometheus-client>=0.20",
+        "protobuf>=5.26.1",
         "psutil>=5.9",
         "pydantic>=2.8,<3",
         "pydantic-core>=2.20",
@@ -60,7 +62,6 @@ setup(
         "onnx": ["onnx", "onnxruntime>=1.17", "onnxscript"],
         "remote": ["aiohttp", "fsspec", "s3fs", "yarl"],
         "test": [
-            "grpcio",
             "grpcio-tools",
             "hypothesis",
             "import-linter",
@@ -69,7 +70,6 @@ setup(
             "langchain-openai",
             "mypy",
             "onnx",
-            "protobuf",
             "pytest>=8.4",
             "pytest-xdist>=3.8",
             "requests",
@@ -78,6 +78,8 @@ setup(
             "sentence-transformers>=6",
             "setuptools",
             "soundfile",
+            # On the oldest pins, this makes pip choose a release whose stubs take their grpcio and protobuf.
+            "tritonclient[grpc]; python_version < '3.11'",
             "tritonclient[http]",
             "types-psutil",
             "types-PyYAML",

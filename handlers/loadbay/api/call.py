@@ -11,6 +11,8 @@ from loadbay.api.repeated_fields import last_of_each
 from loadbay.model import Headers, Request
 from loadbay.models.tasks.bodies import BODY_FIELDS, ROUTING_FIELDS
 
+OPEN_INFERENCE = "open-inference"
+"""The envelope of the own server's `infer`, over HTTP and gRPC."""
 FORM_ENCODED = "application/x-www-form-urlencoded"
 FORM_ADVICE = (
     "The request was form-encoded, which is curl's default for -d and --data-binary. "
@@ -46,7 +48,7 @@ class Call:
     protocol: Literal["http", "grpc", "oip"] = "http"
     """`oip` is the Open Inference Protocol over gRPC, with the message as JSON in `body`."""
     envelope: str | None = None
-    """The one that its route implies, where the server has none of its own."""
+    """The one that its route implies, in place of the server's own."""
     may_stream: bool = False
     """The frontend can send parts of the answer before its end."""
     wants_tokens: bool = False

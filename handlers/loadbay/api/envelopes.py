@@ -6,7 +6,7 @@ fails too. These classes open each request separately. A request with no envelop
 
 import json
 from abc import ABC, abstractmethod
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,12 +14,14 @@ from typing import Any
 import orjson
 
 from loadbay.answer import TRUNCATED_HEADER, Answer, marked_truncated
+from loadbay.api.answer_values import as_json, as_text, is_json
 from loadbay.api.call import Call
 from loadbay.config import ModelSpec
 from loadbay.model import BadRequest, Request
 from loadbay.models.tasks.bodies import BODY_FIELDS, UNTYPED
 from loadbay.models.tasks.fields import known_fields
-from loadbay.models.tasks.formats.oip import JSON_LENGTH, check_fields
+from loadbay.models.tasks.formats.oip import check_fields
+from loadbay.models.tasks.oip_bytes import JSON_LENGTH
 
 MAX_INSTANCES = 1024
 _BODY_HEADERS = ("content-type", "content-length", JSON_LENGTH.lower())
@@ -63,13 +65,13 @@ class Envelope(ABC):
 def find_envelope(call: Call, name: str | None, version: str) -> Envelope | None:
     """`name` is the server's `service_envelope`, and `version` the archive's."""
     request = call.request
-    data = _json_object(request)
+    data = json_object(request)
     if call.protocol == "oip" and data:
         return Tensors(request, data, None)
     if name in ("json", "kserve") and "instances" in data:
         return Instances(request, data)
-    if name == "kservev2" and _are_tensors(data.get("inputs")):
-        return Tensors(request, data, {"id": _id_of(data) or call.id, "model_version": version})
+    if name == "kservev2" and are_tensors(data.get("inputs")):
+        return Tensors(request, data, {"id": id_of(data) or call.id, "model_version": version})
     return None
 
 
@@ -78,7 +80,7 @@ def model_in_json(request: Request) -> tuple[str, dict[str, Any]]:
     body = request.body
     if request.charset == "utf-8" and b'"model"' not in body and b"\\u006" not in body:
         return "", {}  # Most bodies need no parsing to tell. Each letter's escape starts with \u006.
-    data = _json_object(request)
+    data = json_object(request)
     name = data.pop("model", None)
     return name.strip() if isinstance(name, str) else "", data
 
@@ -138,6 +140,8 @@ class Tensors(Envelope):
         ]
         self.model = self._elements(named[0])[0].decode(errors="replace") if named else None
         self.rest = {**data, "inputs": [one for one in data["inputs"] if one not in named]}
+        if len(named) > 1:
+            raise BadRequest("Two inputs are named `model`.")
 
     def requests(self, spec: ModelSpec | None) -> list[Request]:
         inputs = self.rest["inputs"]
@@ -147,10 +151,7 @@ class Tensors(Envelope):
         is_for_module = spec and spec.task == "tensor" and not spec.class_
         are_tensors = is_for_module and not any(one.get("name") in BODY_FIELDS for one in inputs)
         if not inputs or are_tensors or any(one.get("datatype") != "BYTES" for one in inputs):
-            # Bytes keep the infinities, which JSON would turn into null.
-            in_bytes = {"parameters": {"binary_data_output": True}} if self._over_grpc else {}
-            inputs = [_with_texts(one) for one in inputs] if self._over_grpc else inputs
-            return [Request({**self.rest, **in_bytes, "inputs": inputs}, self._headers)]
+            return [self._as_one_request(inputs)]
         check_fields(self.rest, outputs=["output"])
         columns = {str(one.get("name")): self._elements(one) for one in inputs}
         if len(columns) < len(inputs) or len(set(map(len, columns.values()))) > 1:
@@ -161,11 +162,21 @@ class Tensors(Envelope):
     def close(self, answers: Sequence[Answer]) -> Answer:
         if len(answers) == 1 and JSON_LENGTH in answers[0].headers:
             return answers[0]
-        data = _json_object(Request(answers[0].body)) if len(answers) == 1 else {}
-        if not _are_tensors(data.get("outputs")):
-            element = as_json if self._over_grpc else _as_text
-            data = {"outputs": [bytes_tensor("output", [element(one) for one in answers])]}
+        data = json_object(Request(answers[0].body)) if len(answers) == 1 else {}
+        if not are_tensors(data.get("outputs")):
+            return self._as_bytes_output(answers)
         return Answer(orjson.dumps({**self._labels, **data}))
+
+    def _as_one_request(self, inputs: list[dict[str, Any]]) -> Request:
+        # Bytes keep the infinities, which JSON would turn into null.
+        in_bytes = {"parameters": {"binary_data_output": True}} if self._over_grpc else {}
+        inputs = [_with_texts(one) for one in inputs] if self._over_grpc else inputs
+        return Request({**self.rest, **in_bytes, "inputs": inputs}, self._headers)
+
+    def _as_bytes_output(self, answers: Sequence[Answer]) -> Answer:
+        element = as_json if self._over_grpc else as_text
+        output = bytes_tensor("output", [element(one) for one in answers])
+        return Answer(orjson.dumps({**self._labels, "outputs": [output]}))
 
     def _elements(self, tensor: Mapping[str, Any]) -> list[bytes]:
         elements = _bounded_list(tensor.get("data"), "The `data` of a `BYTES` input")
@@ -183,34 +194,7 @@ def bytes_tensor(name: str, elements: Sequence[Any]) -> dict[str, Any]:
     return {"name": name, "datatype": "BYTES", "shape": [len(elements)], "data": elements}
 
 
-def is_json(answer: Answer) -> bool:
-    return answer.media_type.partition(";")[0].endswith(("/json", "+json"))
-
-
-def as_json(answer: Answer) -> Any:
-    """The answer as a part of a JSON document: itself, a string, or `{"b64": ...}`."""
-    if is_json(answer) or not answer.media_type:  # An existing handler may give no type.
-        with suppress(orjson.JSONDecodeError):
-            orjson.loads(answer.body)
-            return orjson.Fragment(answer.body)
-    if (text := _text(answer)) is not None:
-        return text
-    return {"b64": b64encode(answer.body).decode()}
-
-
-def _as_text(answer: Answer) -> str:
-    text = _text(answer)
-    return b64encode(answer.body).decode() if text is None else text
-
-
-def _text(answer: Answer) -> str | None:
-    with suppress(UnicodeError):
-        if not answer.media_type or answer.media_type.startswith("text/") or "json" in answer.media_type:
-            return answer.body.decode()
-    return None
-
-
-def _json_object(request: Request) -> dict[str, Any]:
+def json_object(request: Request) -> dict[str, Any]:
     """The body's JSON object. Any other body gives an empty one, and its model reads or refuses it."""
     if request.headers.media_type in UNTYPED or request.headers.media_type.endswith(("/json", "+json")):
         with suppress(BadRequest):
@@ -221,7 +205,7 @@ def _json_object(request: Request) -> dict[str, Any]:
     return {}
 
 
-def _are_tensors(value: Any) -> bool:
+def are_tensors(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
@@ -235,7 +219,7 @@ def _bounded_list(value: Any, what: str) -> list[Any]:
     return value
 
 
-def _id_of(data: Mapping[str, Any]) -> str | int | None:
+def id_of(data: Mapping[str, Any]) -> str | int | None:
     given = data.get("id")
     return given if isinstance(given, str | int) else None
 

@@ -4,11 +4,12 @@ from functools import partial
 
 from loadbay.answer import Answer, error_answer
 from loadbay.api.archive_versions import is_handler, members, releases
-from loadbay.api.call import FORM_ADVICE, Call
+from loadbay.api.call import FORM_ADVICE, OPEN_INFERENCE, Call
 from loadbay.api.catalog import Catalog
 from loadbay.api.envelopes import Envelope, Tensors, find_envelope, model_in_json
 from loadbay.api.handler_rows import as_row, with_body, without_model_field
 from loadbay.api.job import Job
+from loadbay.api.open_inference import open_inference
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.openai.routes import OpenAI
 from loadbay.api.page import status_page
@@ -63,7 +64,8 @@ class Router:
         otherwise = outside or names.attribute or self._default_model()
         is_for_handler = self._is_for_handler(otherwise)
         if outside:
-            return outside, call, None if is_for_handler else self._open_envelope(call)
+            is_known = outside.partition("/")[0] in self._models
+            return outside, call, self._open_envelope(call) if is_known and not is_for_handler else None
         try:
             envelope = self._open_envelope(call)
         except (BadRequest, RecursionError):
@@ -101,7 +103,9 @@ class Router:
         return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
 
     def _open_envelope(self, call: Call) -> Envelope | None:
-        name = self._envelope or call.envelope
+        name = call.envelope or self._envelope
+        if name == OPEN_INFERENCE:
+            return open_inference(call, self._version)
         return find_envelope(call, name, self._version) if name or call.protocol == "oip" else None
 
     def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
@@ -120,12 +124,17 @@ class Router:
             return name, bad_request(f"{name} gives no explanations. Ask /predictions for its prediction.")
         if call.body_was_dropped:  # No model may answer as if no body had been sent.
             return name, bad_request(FORM_ADVICE)
-        if envelope:
+        if envelope and not (slot.spec and slot.spec.class_ and self._is_as_under_torchserve(call)):
             jobs = [Job(name, request) for request in envelope.requests(slot.spec)]
             for job in jobs:
                 job.request.instances = len(jobs)
             return name, Gathered(jobs, partial(_describe_error, call), envelope.answer)
         return name, Pending(Job(name, call.request), partial(_describe_error, call))
+
+    def _is_as_under_torchserve(self, call: Call) -> bool:
+        """At `/v2/models/ARCHIVE/infer`, a class reads the protocol's JSON itself."""
+        is_to_archive = call.envelope == OPEN_INFERENCE and call.protocol == "http" and not call.route
+        return is_to_archive and self._envelope != "kservev2"
 
     def _predict_with_version(self, route: str, call: Call) -> Routed:
         """As under TorchServe, an existing archive's name is followed by its version and then a path."""

@@ -72,6 +72,7 @@ class Loaded:
             "device": self.backend.device_name(self.spec, self.device),
             "bytes": self.bytes,
             "warmup": "passed" if self._is_verified else "unverified",
+            **({} if self.spec.task_type.runs_users_code else {"signature": self.task.signature()}),
             **({"tuning": self._tuning} if self._tuning else self.backend.facts(self.model.module)),
         }
 

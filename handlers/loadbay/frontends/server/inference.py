@@ -1,13 +1,22 @@
 """The routes of the inference port."""
 
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import orjson
+
 from loadbay.answer import Answer, error_answer
-from loadbay.api.call import Call
+from loadbay.api.call import OPEN_INFERENCE, Call
+from loadbay.api.model_metadata import OPENAI_ROUTES, task_of
+from loadbay.api.openapi import openapi
 from loadbay.api.responses import json_response
 from loadbay.frontends.server.access import Access, is_probe
 from loadbay.frontends.server.bodies import read_call
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http import Application, HttpRequest, Receive, Refusal, Send
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.site import Site
+from loadbay.frontends.server.site import Site, server_metadata
 from loadbay.frontends.server.ticket import Ticket
 
 _ROUTES = "/predictions/MODEL, /v1/..., /v2/..., /_status, /_ready, /_ui, /ping and /openapi.json"
@@ -16,26 +25,39 @@ _ROUTES = "/predictions/MODEL, /v1/..., /v2/..., /_status, /_ready, /_ui, /ping 
 class InferenceRoutes:
     def __init__(self, site: Site, access: Access, limits: Limits) -> None:
         self._site, self._access, self._limits = site, access, limits
+        self._started = int(time.time())
 
     async def __call__(self, request: HttpRequest) -> Answer | Ticket:
-        if self._access.keys and not request.client and is_probe(request):
-            return await self._answer_probe(request)
-        return await self._route(request)
+        if not is_probe(request):
+            return self._route(request)
+        answer = self._probe(request)
+        if answer.is_error and self._access.keys and not request.client and request.path != ["ping"]:
+            return error_answer(answer.status, "NotReady", "Not ready. With a key, the answer says why.")
+        return answer
 
-    async def _answer_probe(self, request: HttpRequest) -> Answer:
-        """Without a key, it learns the status and nothing else."""
-        result = await self._route(request)
-        if isinstance(result, Ticket):  # Its URL only looks like a probe's.
-            raise AssertionError("A request without a key has reached a model.")
-        if not result.is_error or request.path == ["ping"]:
-            return result
-        return error_answer(result.status, "NotReady", "Not ready. With a key, the answer says why.")
+    def _probe(self, request: HttpRequest) -> Answer:
+        """These need no key, so nothing here submits a call."""
+        site, call = self._site, Call("", headers=request.sent_headers)
+        match request.path:
+            case ["ping"]:
+                return self._ping()
+            case ["v2", "health", "live"]:
+                return json_response({"live": True})
+            case ["v2", "health", "ready"]:
+                return site.reports.readiness()
+            case ["v2", "models", name, "ready"]:
+                return _named(name, site.readiness(call, name))
+            case ["v2", "models", name, "versions", version, "ready"]:
+                return _named(name, site.readiness(call, name, version))
+            case ["_ready", *model]:
+                return site.reports.readiness(*model)
+            case ["predictions", name, version, "_ready", *model] if site.is_base(name, version):
+                return site.reports.readiness(*model)
+        return _no_route(request)
 
-    async def _route(self, request: HttpRequest) -> Answer | Ticket:
+    def _route(self, request: HttpRequest) -> Answer | Ticket:
         site, call = self._site, read_call(request, self._limits.form_fields)
         match request.path:
-            case ["predictions", _, _, "_ready", *_] if is_probe(request) and not self._is_base(request):
-                return _no_route(request)
             case ["predictions", name, *rest]:
                 return self._predict(call, name, *_version_and_rest(rest))
             case ["explanations", name, *rest]:
@@ -50,16 +72,56 @@ class InferenceRoutes:
                 name, _, verb = action.rpartition(":")
                 call.envelope = None if site.means_archive(name, call) else "kserve"
                 return self._predict(_explaining(call) if verb == "explain" else call, name)
-            case ["v2", "models", name, "infer"]:
-                return self._predict(call, name)
+            case ["v1", "models", name] if name in site.pool.listing.models or site.is_base(name):
+                return self._v1_model(call, name)
+            case ["v2", *_]:
+                return self._v2(request, call)
             case ["v1", *_] | ["_status"] | ["_ui"] | ["_ready", *_]:
                 call.route = "/".join(request.path)
                 return site.submit(call)
+            case ["openapi.json"]:
+                _require_get(request)
+                served, models = site.pool.served, site.reports.report()["models"]
+                needs_key = bool(self._access.keys)
+                return json_response(openapi(models, served.name, served.version, needs_key=needs_key))
+            case [""] if request.method in ("GET", "HEAD"):  # KServe v1's liveness
+                return json_response({"status": "alive"})
         return _no_route(request)
 
-    def _is_base(self, request: HttpRequest) -> bool:
-        served = self._site.pool.served
-        return request.path[1:3] == [served.name, served.version]
+    def _v2(self, request: HttpRequest, call: Call) -> Answer | Ticket:
+        match request.path[1:]:
+            case []:
+                _require_get(request)
+                return json_response(server_metadata())
+            case ["health", "live" | "ready"]:
+                _require_get(request)
+            case ["models", name, "versions", version, *action]:
+                return self._v2_model(request, call, name, version, action)
+            case ["models", name, *action]:
+                return self._v2_model(request, call, name, "", action)
+        return _no_route(request)
+
+    def _v2_model(
+        self, request: HttpRequest, call: Call, name: str, version: str, action: list[str]
+    ) -> Answer | Ticket:
+        match action:
+            case ["infer" | "explain" as verb]:
+                call.envelope = OPEN_INFERENCE
+                return self._site.predict(_explaining(call) if verb == "explain" else call, name, version)
+            case ["ready"]:
+                _require_get(request)
+            case []:
+                _require_get(request)
+                return json_response(self._site.metadata(call, name, version))
+        return _no_route(request)
+
+    def _v1_model(self, call: Call, name: str) -> Answer:
+        """KServe asks here whether a model is ready, and OpenAI's client asks for the model's card."""
+        readiness = self._site.readiness(call, name)
+        if task_of(name, self._site.reports.report()["models"]) not in OPENAI_ROUTES:
+            return _named(name, readiness)
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "loadbay"}
+        return json_response({**card, "name": name, "ready": not readiness.is_error})
 
     def _predict(self, call: Call, name: str, version: str = "", rest: str = "") -> Answer | Ticket:
         call.route = self._site.route_for(call, name, version, rest)
@@ -70,6 +132,48 @@ class InferenceRoutes:
         return json_response({"status": "Healthy" if is_ready else "Unhealthy"}, 200 if is_ready else 503)
 
 
+class InferenceApplication(Application):
+    """Gives each error under /v2 the protocol's `error`, whether a guard, the pool or a model made it."""
+
+    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        is_v2 = scope["path"].strip("/").partition("/")[0] == "v2"
+        await super().__call__(scope, receive, _adding_error(send) if is_v2 else send)
+
+
+def _adding_error(send: Send) -> Send:
+    start: dict[str, Any] = {}
+
+    async def sending(message: dict[str, Any]) -> None:
+        if message.get("status", 0) >= 400:
+            start.update(message)  # An error is never streamed, so its whole body comes next.
+            return
+        if start:
+            body = _with_error(message["body"])
+            own = {b"content-type": b"application/json", b"content-length": b"%d" % len(body)}
+            kept = [(name, value) for name, value in start["headers"] if name.lower() not in own]
+            await send({**start, "headers": [*kept, *own.items()]})
+            message = {**message, "body": body}
+        await send(message)
+
+    return sending
+
+
+def _with_error(body: bytes) -> bytes:
+    """A class or an existing handler may write an error in any form."""
+    text = body[:4000].decode(errors="replace")
+    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+        data = orjson.loads(body)
+        if isinstance(data, dict):
+            given = [data.get("error"), data.get("message"), text]
+            return orjson.dumps({**data, "error": next(one for one in given if isinstance(one, str))})
+    return orjson.dumps({"error": text})
+
+
+def _named(name: str, readiness: Answer) -> Answer:
+    fields = {**orjson.loads(readiness.body), "name": name[:200], "ready": not readiness.is_error}
+    return replace(readiness, body=orjson.dumps(fields))
+
+
 def _version_and_rest(segments: list[str]) -> tuple[str, str]:
     return "".join(segments[:1]), "/".join(segments[1:])
 
@@ -77,6 +181,12 @@ def _version_and_rest(segments: list[str]) -> tuple[str, str]:
 def _explaining(call: Call) -> Call:
     call.headers = {**call.headers, "explain": "True"}
     return call
+
+
+def _require_get(request: HttpRequest) -> None:
+    if request.method not in ("GET", "HEAD"):
+        message = "This route takes only GET."
+        raise Refusal(error_answer(405, "MethodNotAllowedException", message, {"Allow": "GET, HEAD"}))
 
 
 def _no_route(request: HttpRequest) -> Answer:

@@ -3,18 +3,20 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from loadbay.frontends.server.access import Access
-from loadbay.frontends.server.http import Application, Routes
-from loadbay.frontends.server.inference import InferenceRoutes
+from loadbay.frontends.server.http import Application
+from loadbay.frontends.server.inference import InferenceApplication, InferenceRoutes
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.management import ManagementRoutes
@@ -22,6 +24,9 @@ from loadbay.frontends.server.messages import Served
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.prometheus import MetricsRoutes
 from loadbay.frontends.server.site import Site
+
+if TYPE_CHECKING:
+    from loadbay.frontends.server.rpc.port import GrpcPort
 
 log = logging.getLogger("loadbay")
 
@@ -53,8 +58,11 @@ class ServerOptions:
     limits: Limits = field(default_factory=Limits)
 
     def url(self, listener: socket.socket) -> str:
-        host, port = listener.getsockname()[:2]
-        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        return f"{'https' if self.tls else 'http'}://{_address(*listener.getsockname()[:2])}"
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(listener: socket.socket) -> bool:
@@ -79,34 +87,65 @@ class StopSignals:
 @asynccontextmanager
 async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) -> AsyncIterator[Site]:
     """At the block's end, the requests in hand get `responseTimeout` to finish, or until `hurry` is set."""
-    limits = options.limits
+    _check_grpc_port(options)
+    limits, grpc_port = options.limits, None
     site = Site(Pool(served, limits, options.log_file))
     await site.pool.start()
     try:
         await asyncio.sleep(0)  # The workers import torch while this process imports its own libraries.
         from loadbay.frontends.server.listeners import Listeners
 
-        listeners, access = (
-            Listeners(limits),
-            Access(options.keys, is_loopback=is_loopback(options.inference)),
-        )
+        listeners = Listeners(limits)
+        access = Access(options.keys, is_loopback=is_loopback(options.inference))
         tls = options.tls.context() if options.tls else None
-        apis: list[tuple[str, socket.socket, Routes]] = [
-            ("inference", options.inference, InferenceRoutes(site, access, limits)),
-            ("management", options.management, ManagementRoutes(site)),
-            ("metrics", options.metrics, MetricsRoutes(site)),
-        ]
-        for name, listener, routes in apis:
+        inference = InferenceApplication(access.guard, InferenceRoutes(site, access, limits), limits)
+        for name, listener, application in [
+            ("inference", options.inference, inference),
+            ("management", options.management, Application(access.guard, ManagementRoutes(site), limits)),
+            ("metrics", options.metrics, Application(access.guard, MetricsRoutes(site), limits)),
+        ]:
             log.info("loadbay: the %s API is at %s", name, options.url(listener))
-            await listeners.serve(listener, Application(access.guard, routes, limits), tls)
+            await listeners.serve(listener, application, tls)
+        grpc_port = await _serve_grpc(site, access, options)
         yield site
         log.info("loadbay: stopping, once the requests in hand are answered")
-        drained = asyncio.create_task(listeners.drain())
-        await asyncio.wait(
-            [drained, asyncio.create_task(hurry.wait())],
-            timeout=site.pool.supervisor.deployment.response_timeout,
-            return_when=asyncio.FIRST_COMPLETED,
-        )
+        patience = site.pool.supervisor.deployment.response_timeout
+        # gRPC waits longer, so that the calls that the pool gives up still get its error.
+        drained = asyncio.gather(listeners.drain(), grpc_port.stop(patience + _LAST_ANSWERS_SECONDS))
+        hurried = asyncio.create_task(hurry.wait())
+        await asyncio.wait([drained, hurried], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await site.pool.stop()
+        if grpc_port:
+            await grpc_port.stop(_LAST_ANSWERS_SECONDS)
     await asyncio.wait([drained], timeout=_LAST_ANSWERS_SECONDS)
+
+
+def _check_grpc_port(options: ServerOptions) -> None:
+    """Before any worker starts. gRPC binds the port itself, and does not say why it cannot."""
+    address = options.inference.getsockname()[0], options.grpc_port
+    try:
+        socket.create_server(address, family=options.inference.family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise OSError(
+            f"Port {options.grpc_port} cannot be used: {reason}. Free it, or choose another with --grpc-port."
+        ) from None
+
+
+async def _serve_grpc(site: Site, access: Access, options: ServerOptions) -> "GrpcPort":
+    # A worker is started with fork and exec, so gRPC need not prepare for a fork. `os.environ`, which the
+    # workers inherit, stays as it is.
+    os.putenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.putenv("GRPC_VERBOSITY", os.environ.get("GRPC_VERBOSITY", "ERROR"))
+    await asyncio.to_thread(import_module, "loadbay.frontends.server.rpc.port")  # HTTP answers meanwhile.
+    from loadbay.frontends.server.rpc.inference_service import InferenceService
+    from loadbay.frontends.server.rpc.port import GrpcPort
+    from loadbay.frontends.server.rpc.predictions import Predictions
+
+    methods = {**InferenceService(site).methods(), **Predictions(site).methods()}
+    grpc_port, host = GrpcPort(methods, access.guard, options.limits), options.inference.getsockname()[0]
+    tls = (options.tls.key.read_bytes(), options.tls.certificate.read_bytes()) if options.tls else None
+    number = await grpc_port.serve(_address(host, options.grpc_port), tls)
+    log.info("loadbay: the gRPC API is at %s", _address(host, number))
+    return grpc_port

@@ -1,11 +1,22 @@
 """What is served, by the names that URLs and gRPC calls give."""
 
-from loadbay.answer import Answer
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Call
-from loadbay.api.responses import json_response, no_route
+from loadbay.api.model_metadata import signature_of
+from loadbay.api.responses import json_response, no_route, not_found
+from loadbay.frontends.server.http import Refusal
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.reports import Reports
 from loadbay.frontends.server.ticket import Ticket
+
+
+@cache
+def server_metadata() -> dict[str, Any]:
+    return {"name": "loadbay", "version": metadata.version("loadbay"), "extensions": ["binary_tensor_data"]}
 
 
 class Site:
@@ -13,6 +24,9 @@ class Site:
 
     def __init__(self, pool: Pool) -> None:
         self.pool, self.reports = pool, Reports(pool)
+
+    def is_base(self, name: str, version: str | None = None) -> bool:
+        return name == self.pool.served.name and version in (None, self.pool.served.version)
 
     def means_archive(self, name: str, call: Call) -> bool:
         """A model that has the archive's name answers to it unless the call would reach another."""
@@ -30,6 +44,54 @@ class Site:
         if version == own_version and not rest and not (listed and listed.is_handler):
             return name
         return "/".join(filter(None, [name, version, rest]))
+
+    def predict(self, call: Call, name: str, version: str = "") -> Answer | Ticket:
+        """For a protocol that has a field for the name, which must not reach any other route."""
+        is_route = (name.startswith("_") or name == "v1") and not self.is_base(name)
+        if is_route or "/" in name + version:
+            return not_found("/".join(filter(None, [name, version])), self.pool.listing.models)
+        call.route = self.route_for(call, name, version)
+        return self.pool.submit(call)
+
+    def readiness(self, call: Call, name: str, version: str = "") -> Answer:
+        """Of a model, or of the archive if the call names none. Only the call's headers are read."""
+        try:
+            return self.reports.readiness(self._entry_for(call, name, version))
+        except Refusal as refusal:
+            return refusal.answer
+
+    def metadata(self, call: Call, name: str, version: str = "") -> dict[str, Any]:
+        """In the Open Inference Protocol's form. Raises `Refusal` for a model that cannot answer."""
+        entry, models = self._entry_for(call, name, version), self.reports.report()["models"]
+        entry = entry or (next(iter(models)) if len(models) == 1 else self.pool.listing.default)
+        if (readiness := self.reports.readiness(entry)).is_error and (entry or not models):
+            raise Refusal(readiness)
+        facts = models.get(entry, {})
+        return {
+            "name": name,
+            "versions": [facts.get("version", self.pool.served.version)],
+            "platform": facts.get("backend", ""),
+            **signature_of(entry or "", models),
+        }
+
+    def _entry_for(self, call: Call, name: str, version: str) -> str | None:
+        """None for the archive as a whole. An existing archive's version may be another entry's."""
+        route = self.route_for(call, name, version) or call.names.header or call.names.attribute
+        entry, _, version = route.partition("/")
+        if not version:
+            return entry or None
+        models = self.reports.report()["models"]
+        own = models.get(entry)
+        if own and own.get("task") == "handler" and "version" not in own:
+            return entry  # Only its load can tell its version.
+        for other, facts in [(entry, own or {}), *models.items()]:
+            if own and facts.get("version") == version and facts.get("archive") == own.get("archive"):
+                return str(other)
+        raise Refusal(
+            error_answer(
+                404, "ModelNotFound", f"There is no model `{entry[:200]}` of version `{version[:200]}`."
+            )
+        )
 
     def submit(self, call: Call) -> Answer | Ticket:
         """Questions about the server are answered here."""

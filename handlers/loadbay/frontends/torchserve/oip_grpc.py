@@ -11,10 +11,11 @@ import orjson
 from pydantic import BaseModel, Field
 
 from loadbay.answer import Answer
+from loadbay.api.answer_values import as_json
 from loadbay.api.call import Call
-from loadbay.api.envelopes import as_json, bytes_tensor
+from loadbay.api.envelopes import bytes_tensor
 from loadbay.model import BadRequest
-from loadbay.models.tasks.formats.oip import JSON_LENGTH
+from loadbay.models.tasks.oip_bytes import JSON_LENGTH
 
 _NUMPY_TYPES = {
     "BOOL": "bool",

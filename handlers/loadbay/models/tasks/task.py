@@ -17,6 +17,18 @@ if TYPE_CHECKING:
     from loadbay.model import Model, Request
 
 
+Signature = dict[str, list[dict[str, Any]]]
+"""A model's `inputs` and `outputs`, each with a `name`, a `datatype` and a `shape`, as in /v2."""
+
+
+def bytes_signature(input_name: str = "data") -> Signature:
+    """Each element of the input is one request, and each element of the output is its answer."""
+    return {
+        "inputs": [{"name": input_name, "datatype": "BYTES", "shape": [-1]}],
+        "outputs": [{"name": "output", "datatype": "BYTES", "shape": [-1]}],
+    }
+
+
 class Joined(NamedTuple):
     """The rows of several requests, in order."""
 
@@ -36,6 +48,8 @@ class Task(ABC):
     """Whether the model's class overrides that step."""
     may_run_again = True
     """Whether the requests of a batch that fails are each tried alone."""
+    input_names: tuple[str, ...] = ()
+    """The fields of a request that may hold its input, beside `data`."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.spec = spec
@@ -52,6 +66,13 @@ class Task(ABC):
     def warnings(self) -> list[Failure]:
         """What the user should know of this model, once it has warmed up."""
         return []
+
+    def signature(self) -> Signature:
+        """What the model takes and gives, once it has warmed up."""
+        # A `text` is taken as it is, where `data` that looks like JSON is parsed.
+        return bytes_signature(
+            "text" if "text" in self.input_names and not self.has_own_preprocess else "data"
+        )
 
     @abstractmethod
     def preprocess(self, request: Request) -> Any:

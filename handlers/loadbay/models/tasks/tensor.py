@@ -19,10 +19,11 @@ from loadbay.models.backends.declared import DeclaredModule
 from loadbay.models.backends.weights import float_types
 from loadbay.models.tasks.fields import fields_beside, is_read_by_class, known_fields
 from loadbay.models.tasks.formats import WireFormat, format_of, nested, oip
+from loadbay.models.tasks.formats.output_names import named_outputs
 from loadbay.models.tasks.forward import call, in_order, refuse_meta
 from loadbay.models.tasks.precision import Precision
 from loadbay.models.tasks.signature import parameters, takes_one_dict, unfilled
-from loadbay.models.tasks.task import Joined, Task
+from loadbay.models.tasks.task import Joined, Signature, Task, bytes_signature
 from loadbay.models.tasks.trees import describe, leaves, map_tensors, tensors_in
 from loadbay.models.tasks.warmup import has_default_step, probe_passes, run_sample, sample_file
 
@@ -43,6 +44,7 @@ class TensorTask(Task):
         self._lone_output: str | None = None
         self._precision = Precision()
         self._is_double = False
+        self._signature: Signature = {"inputs": [], "outputs": []}
 
     def obstacle(self, module: Any) -> str | None:
         if self.has_own_preprocess or takes_one_dict(module):
@@ -52,6 +54,9 @@ class TensorTask(Task):
     def adapt_to(self, module: Any) -> None:
         self._precision = Precision(module)
         self._is_double = float_types(module) == [torch.float64]
+
+    def signature(self) -> Signature:
+        return bytes_signature() if self.has_own_preprocess else self._signature
 
     def preprocess(self, request: Request) -> Any:
         if len(request.files) > 1 and request.body and not is_read_by_class(self, request):
@@ -132,17 +137,21 @@ class TensorTask(Task):
         if isinstance(self._sample, tuple) and callable(model.module):
             self._names = [one.name for one in parameters(model.module)]
         if self._sample_file:
-            run_sample(self.spec, partial(model.predict, [self._sample_file]))
+            run_sample(self.spec, partial(self._predict_sample, model, self._sample_file))
             if has_default_step(model, "preprocess"):
-                self._warmed_with = describe(self.preprocess(self._sample_file))
+                given = self.preprocess(self._sample_file)
+                self._warmed_with = describe(given)
+                self._note_inputs(model.module, self._sample if self._is_declared else given)
             return True
         if self._sample is None:
             return False
+        if not self.has_own_preprocess:
+            self._note_inputs(model.module, self._sample)
         if self._is_declared:
             return self._probe(model)
         sample = map_tensors(_ones_like, self._sample)
         if has_default_step(model, "preprocess"):
-            run_sample(self.spec, partial(model.predict, [Request(sample)]))
+            run_sample(self.spec, partial(self._predict_sample, model, Request(sample)))
         elif callable(model.module):
             run_sample(self.spec, partial(self._call, model.module, sample))
         else:
@@ -162,7 +171,46 @@ class TensorTask(Task):
         """The sample's sizes and values are guesses, so a refusal only leaves the model unverified."""
         if sum(tensor.numel() for tensor in tensors_in(self._sample)) > _MOST_PROBE_VALUES:
             return False
-        return probe_passes(partial(self._call, model.module, map_tensors(_ones_like, self._sample)))
+
+        def probe() -> Any:
+            output = self._call(model.module, map_tensors(_ones_like, self._sample))
+            if has_default_step(model, "postprocess"):
+                self._note_outputs(output)
+            return output
+
+        return probe_passes(probe)
+
+    def _predict_sample(self, model: Model, request: Request) -> list[Any]:
+        results = model.predict([request])
+        self._note_outputs(results[0])
+        return results
+
+    def _note_inputs(self, module: Any, sample: Any) -> None:
+        if not isinstance(sample, Mapping):
+            arrays = sample if isinstance(sample, tuple) else (sample,)
+            names = [one.name for one in parameters(module)] if callable(module) else []
+            if len(names) < len(arrays):
+                names = [f"input_{place}" for place in range(len(arrays))]
+            sample = dict(zip(names, arrays, strict=False))
+        self._note("inputs", sample)
+
+    def _note_outputs(self, result: Any) -> None:
+        result = _with_text_arrays(result) if self._is_declared else result
+        if not _is_tensors_and_numbers(result, with_texts=self._is_declared):
+            self._signature["outputs"] = bytes_signature()["outputs"]
+            return
+        if self._lone_output and isinstance(result, torch.Tensor | np.ndarray):
+            result = {self._lone_output: result}
+        with suppress(ValueError, RuntimeError):  # The protocol cannot carry these, but other formats may.
+            self._note("outputs", named_outputs(result))
+
+    def _note(self, side: str, arrays: Mapping[str, Any]) -> None:
+        """A sample cannot show which sizes may vary. Its first is taken for the batch's, if that is 1."""
+        found = oip.described(arrays, ones_vary=self._is_declared)
+        for one in found:
+            if one["shape"][:1] == [1] and (len(one["shape"]) > 1 or side == "outputs"):
+                one["shape"][0] = -1
+        self._signature[side] = found
 
     def _sample_for_json(self) -> Any:
         """JSON's numbers are doubles, so a module of doubles gets them as they are."""

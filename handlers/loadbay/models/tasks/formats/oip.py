@@ -16,9 +16,9 @@ from loadbay.model import BadRequest, Request
 from loadbay.models.tasks.fields import known_fields
 from loadbay.models.tasks.formats.nested import MAX_DIMENSIONS, MAX_TENSORS, to_json, to_strings, to_tensor
 from loadbay.models.tasks.formats.output_names import named_outputs
+from loadbay.models.tasks.oip_bytes import BYTES, json_length
+from loadbay.models.tasks.oip_bytes import JSON_LENGTH as JSON_LENGTH
 from loadbay.models.tasks.trees import leaves
-
-JSON_LENGTH = "Inference-Header-Content-Length"
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -34,7 +34,6 @@ _DTYPES = {
     "FP64": torch.float64,
 }
 _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
-_TEXTS = "BYTES"
 _LENGTH_BYTES = 4
 
 
@@ -97,7 +96,8 @@ def check_fields(data: Mapping[str, Any], outputs: Collection[str]) -> None:
 def read(request: Request, sample: Any) -> dict[str, Any]:
     """A `BYTES` input becomes a NumPy array of texts, for a model whose sample has such an array."""
     inputs = _envelope(request).inputs
-    binary = BytesIO(request.body[_json_length(request) :] if JSON_LENGTH in request.headers else b"")
+    has_bytes = JSON_LENGTH in request.headers
+    binary = BytesIO(request.body[json_length(request.headers, request.body) :] if has_bytes else b"")
     takes_texts = any(isinstance(leaf, np.ndarray) for _, leaf in leaves(sample))
     tensors = {one.name: _tensor(one, binary, takes_texts) for one in inputs}
     if binary.read(1):
@@ -116,7 +116,7 @@ def write(result: Any, request: Request, model: str) -> Answer:
     for name, parameters in wanted.items():
         tensor = tensors[name]
         are_texts = isinstance(tensor, np.ndarray)
-        datatype = _TEXTS if are_texts else _DATATYPES[tensor.dtype]
+        datatype = BYTES if are_texts else _DATATYPES[tensor.dtype]
         output = {"name": name, "shape": list(tensor.shape), "datatype": datatype}
         if are_texts:  # Clients read these from JSON, even where they asked for bytes.
             outputs.append({**output, "data": tensor.ravel().tolist()})
@@ -132,6 +132,18 @@ def write(result: Any, request: Request, model: str) -> Answer:
     return Answer(
         b"".join([head.body, *binary]), "application/octet-stream", headers={JSON_LENGTH: str(len(head.body))}
     )
+
+
+def described(arrays: Mapping[str, Any], *, ones_vary: bool) -> list[dict[str, Any]]:
+    """The tensors as metadata, where -1 is a size that may vary. Empty if the protocol lacks a type."""
+    found = []
+    for name, array in arrays.items():
+        datatype = BYTES if isinstance(array, np.ndarray) else _DATATYPES.get(array.dtype)
+        if not datatype:
+            return []
+        shape = [-1 if ones_vary and size == 1 else int(size) for size in array.shape]
+        found.append({"name": name, "datatype": datatype, "shape": shape})
+    return found
 
 
 def _refuse_other_outputs(envelope: _Envelope, names: Collection[str]) -> None:
@@ -151,15 +163,10 @@ def _to_bytes(tensor: torch.Tensor) -> bytes:
     return flat.view(torch.uint8).numpy().tobytes()
 
 
-def _json_length(request: Request) -> int:
-    given = request.headers[JSON_LENGTH].strip()
-    if not (given.isdecimal() and len(given) < 20 and int(given) <= len(request.body)):
-        raise BadRequest(f"{JSON_LENGTH} must be the size of the JSON that the body starts with.")
-    return int(given)
-
-
 def _envelope(request: Request) -> _Envelope:
-    head = Request(request.body[: _json_length(request)]) if JSON_LENGTH in request.headers else request
+    head = request
+    if JSON_LENGTH in request.headers:
+        head = Request(request.body[: json_length(request.headers, request.body)])
     try:
         return _Envelope.model_validate(head.json())
     except ValidationError as error:
@@ -170,7 +177,7 @@ def _envelope(request: Request) -> _Envelope:
 
 def _tensor(given: _Input, binary: BytesIO, takes_texts: bool) -> Any:
     dtype = _DTYPES.get(given.datatype.upper())
-    if dtype is None and not (takes_texts and given.datatype.upper() == _TEXTS):
+    if dtype is None and not (takes_texts and given.datatype.upper() == BYTES):
         raise BadRequest(f"`{given.name}` has the datatype {given.datatype}. Use one of {listed(_DTYPES)}.")
     data = given.data
     size = given.parameters.binary_data_size if given.parameters else None

@@ -1,0 +1,140 @@
+"""Serves gRPC methods with the HTTP ports' keys and limits, and turns their errors into statuses."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+import orjson
+from grpc import StatusCode
+
+from loadbay.answer import Answer, error_answer
+from loadbay.api.responses import bad_request
+from loadbay.failures import traceback_text
+from loadbay.frontends.server.http import Guard, HttpRequest, Refusal
+from loadbay.frontends.server.limits import Limits
+from loadbay.frontends.server.rpc.service import Method, Methods, Rpc, metadata_of
+from loadbay.model import BadRequest, Headers
+from loadbay.models.tasks.oip_bytes import JSON_LENGTH
+
+log = logging.getLogger("loadbay")
+
+_STATUSES = {
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    409: StatusCode.ABORTED,
+    499: StatusCode.CANCELLED,
+    501: StatusCode.UNIMPLEMENTED,
+    503: StatusCode.UNAVAILABLE,
+    **dict.fromkeys([408, 504], StatusCode.DEADLINE_EXCEEDED),
+    **dict.fromkeys([413, 429, 507], StatusCode.RESOURCE_EXHAUSTED),
+}
+_SET_BY_THE_SERVER = {
+    "url_path",
+    "explain",
+    "describe",
+    "content-type",
+    "content-length",
+    JSON_LENGTH.lower(),
+}
+# The details travel as percent-encoded metadata, and a client drops a call that has over 8 KiB of that.
+_DETAILS_BYTES, _SHORT_MESSAGE = 5000, 400
+_UNESCAPED = "".join(map(chr, range(32, 127))).replace("%", "")
+
+
+class GrpcPort:
+    def __init__(self, methods: Methods, guard: Guard, limits: Limits) -> None:
+        self._guard, self._limits, self._stopping = guard, limits, asyncio.Event()
+        options = {
+            "grpc.so_reuseport": 0,
+            "grpc.max_receive_message_length": limits.request_bytes,
+            "grpc.max_metadata_size": limits.head_bytes,
+            "grpc.absolute_max_metadata_size": limits.head_bytes,
+            "grpc.server_handshake_timeout_ms": int(limits.read_seconds * 1000),
+            "grpc.max_connection_idle_ms": limits.idle_seconds * 1000,
+        }
+        self._server = grpc.aio.server(
+            options=list(options.items()), maximum_concurrent_rpcs=limits.connections
+        )
+        for path, method in methods.items():
+            _, service, name = path.split("/")
+            handler = grpc.method_handlers_generic_handler(service, {name: self._handler(path, method)})
+            self._server.add_generic_rpc_handlers([handler])
+
+    async def serve(self, address: str, key_and_certificate: tuple[bytes, bytes] | None) -> int:
+        """Gives the port. Raises `OSError`."""
+        try:
+            if key_and_certificate:
+                port = self._server.add_secure_port(
+                    address, grpc.ssl_server_credentials([key_and_certificate])
+                )
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise OSError(f"gRPC cannot listen at {address}. Choose another port with --grpc-port.") from None
+        await self._server.start()
+        return int(port)
+
+    async def stop(self, seconds: float) -> None:
+        """Take no more calls, and give those in hand this long. A second call may shorten that."""
+        self._stopping.set()
+        await self._server.stop(seconds)
+
+    def _handler(self, path: str, method: Method) -> Any:
+        """Every request is taken as a stream, so that its key is checked before its message is read."""
+
+        async def handle(_: object, context: Any) -> bytes | None:
+            try:
+                rpc = Rpc(context, self._admit(path, method, context), self._limits, self._stopping)
+                message = await method.run(rpc)
+                return None if method.streams else bytes(message.SerializeToString())
+            except Refusal as refusal:
+                answer = refusal.answer
+            except BadRequest as error:
+                answer = bad_request(str(error))
+            except Exception as error:
+                if context.done() or isinstance(error, grpc.aio.InternalError):  # The client has left.
+                    return None
+                log.error("loadbay: the frontend failed on a gRPC call%s", traceback_text(error))
+                answer = error_answer(
+                    500, "InternalServerException", "The frontend failed. Its log says why."
+                )
+            await context.abort(_status_of(answer), _details(answer), metadata_of(answer))
+            return None
+
+        if method.streams:
+            return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    def _admit(self, path: str, method: Method, context: Any) -> dict[str, str]:
+        """The call's metadata as a model's headers. The guard sees a probe as it would `GET /ping`."""
+        headers = {
+            name: value
+            for name, value in context.invocation_metadata() or ()
+            if isinstance(value, str) and name not in _SET_BY_THE_SERVER
+        }
+        verb, segments = ("GET", ["ping"]) if method.is_probe else ("POST", path.strip("/").split("/"))
+        self._guard(HttpRequest(verb, segments, b"", headers, Headers(headers)))
+        return headers
+
+
+def _status_of(answer: Answer) -> Any:
+    return _STATUSES.get(
+        answer.status, StatusCode.INVALID_ARGUMENT if answer.status < 500 else StatusCode.INTERNAL
+    )
+
+
+def _details(answer: Answer) -> str:
+    """The error's JSON, without its failures if it is long."""
+    text = answer.body[: _DETAILS_BYTES + 1].decode(errors="replace")
+    if len(quote(text, _UNESCAPED)) <= _DETAILS_BYTES:
+        return text
+    with suppress(ValueError, LookupError, TypeError):
+        error = orjson.loads(answer.body)
+        return error_answer(
+            answer.status, error["type"][:80], error["message"][:_SHORT_MESSAGE]
+        ).body.decode()
+    return text[:_SHORT_MESSAGE]
