@@ -15,6 +15,7 @@ Schema = dict[str, Any]
 _JSON = "application/json"
 _MOST_EXAMPLE_VALUES = 64
 _TEXT: Schema = {"type": "string"}
+_ID: Schema = {"type": ["string", "integer"]}
 _FLAG: Schema = {"type": "boolean"}
 _TEXTS: Schema = {"type": "array", "items": _TEXT, "minItems": 1}
 _TEXT_OR_TEXTS: Schema = {"anyOf": [_TEXT, _TEXTS]}
@@ -45,7 +46,7 @@ def _body(by_media_type: Mapping[str, Schema]) -> Schema:
 _FORM = {"multipart/form-data": _object({"data": _FILE})}
 _DESCRIBED = {"name": _TEXT, "datatype": {"enum": [*STRUCT_CODES, "BF16", BYTES]}, "shape": _SIZES}
 _REQUEST_OPTIONS = {
-    "id": _TEXT,
+    "id": _ID,
     "outputs": _list(_object({"name": _TEXT}, parameters=_object({}, binary_data=_FLAG))),
     "parameters": _object({}, binary_data_output=_FLAG),
 }
@@ -94,7 +95,7 @@ _COMPONENTS: Mapping[str, Schema] = {
             "description": "The outputs. Any that were asked for as bytes follow the JSON.",
             **_content(
                 {
-                    _JSON: _object({"model_name": _TEXT, "outputs": _list(_ref("Tensor"))}, id=_TEXT),
+                    _JSON: _object({"model_name": _TEXT, "outputs": _list(_ref("Tensor"))}, id=_ID),
                     "application/octet-stream": _FILE,
                 }
             ),

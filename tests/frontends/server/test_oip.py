@@ -16,7 +16,7 @@ from loadbay.models.tasks.oip_bytes import JSON_LENGTH, pack, unpack
 from tests.support.own_server import serve_own
 from tests.support.protocol_zoo import build, png
 
-KEY = {"Authorization": "Bearer secret"}
+KEY = {"Authorization": "Bearer secret"}  # Triton's `infer` needs a copy, since it adds to its headers.
 BYTES_OUTPUT = [{"name": "output", "datatype": "BYTES", "shape": [-1]}]
 
 
@@ -137,12 +137,12 @@ def test_each_text_gets_the_answer_of_a_plain_request(server, client, model, bin
 
 def test_images_go_as_bytes_or_in_base64(server, client):
     plain = server.post("colour", data=png("blue"), headers=KEY).json()
-    for given in tensor("data", elements(png("blue"))), tensor("x", elements(b64encode(png("blue"))), False):
-        assert json.loads(client.infer("colour", [given], headers=KEY).as_numpy("output")[0]) == plain
+    for sent in tensor("data", elements(png("blue"))), tensor("x", elements(b64encode(png("blue"))), False):
+        assert json.loads(client.infer("colour", [sent], headers={**KEY}).as_numpy("output")[0]) == plain
 
 
 def test_a_class_takes_and_gives_any_bytes(server, client):
-    result = client.infer("shout", [tensor("data", elements(b"hi", b"\xff\x00\x01"))], headers=KEY)
+    result = client.infer("shout", [tensor("data", elements(b"hi", b"\xff\x00\x01"))], headers={**KEY})
     assert result.as_numpy("output").tolist() == [b"HI", b"\x01\x00\xff"]
     nested = post(server, "shout/infer", json=texts(["a"], ["b"], shape=[2, 1])).json()
     assert nested["outputs"][0]["data"] == ["A", "B"]

@@ -1,5 +1,6 @@
 """The routes of the inference port."""
 
+import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,8 @@ class InferenceRoutes:
         self._started = int(time.time())
 
     async def __call__(self, request: HttpRequest) -> Answer | Ticket:
+        if request.path == ["openapi.json"]:
+            return await self._openapi(request)
         if not is_probe(request):
             return self._route(request)
         answer = self._probe(request)
@@ -79,14 +82,17 @@ class InferenceRoutes:
             case ["v1", *_] | ["_status"] | ["_ui"] | ["_ready", *_]:
                 call.route = "/".join(request.path)
                 return site.submit(call)
-            case ["openapi.json"]:
-                _require_get(request)
-                served, models = site.pool.served, site.reports.report()["models"]
-                needs_key = bool(self._access.keys)
-                return json_response(openapi(models, served.name, served.version, needs_key=needs_key))
             case [""] if request.method in ("GET", "HEAD"):  # KServe v1's liveness
                 return json_response({"status": "alive"})
         return _no_route(request)
+
+    async def _openapi(self, request: HttpRequest) -> Answer:
+        """On a thread, since many models would hold up the other requests."""
+        _require_get(request)
+        served, models = self._site.pool.served, self._site.reports.report()["models"]
+        needs_key = bool(self._access.keys)
+        document = await asyncio.to_thread(openapi, models, served.name, served.version, needs_key=needs_key)
+        return json_response(document)
 
     def _v2(self, request: HttpRequest, call: Call) -> Answer | Ticket:
         match request.path[1:]:

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from loadbay.frontends.server.access import Access
 from loadbay.frontends.server.http import Application
@@ -112,8 +112,8 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
         patience = site.pool.supervisor.deployment.response_timeout
         # gRPC waits longer, so that the calls that the pool gives up still get its error.
         drained = asyncio.gather(listeners.drain(), grpc_port.stop(patience + _LAST_ANSWERS_SECONDS))
-        hurried = asyncio.create_task(hurry.wait())
-        await asyncio.wait([drained, hurried], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        ends: list[asyncio.Future[Any]] = [drained, asyncio.create_task(hurry.wait())]
+        await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await site.pool.stop()
         if grpc_port:

@@ -208,7 +208,7 @@ class TensorTask(Task):
         """A sample cannot show which sizes may vary. Its first is taken for the batch's, if that is 1."""
         found = oip.described(arrays, ones_vary=self._is_declared)
         for one in found:
-            if one["shape"][:1] == [1] and (len(one["shape"]) > 1 or side == "outputs"):
+            if one["shape"][:1] == [1]:
                 one["shape"][0] = -1
         self._signature[side] = found
 

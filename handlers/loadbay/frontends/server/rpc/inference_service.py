@@ -50,7 +50,7 @@ class InferenceService:
         self._site = site
 
     def methods(self) -> Methods:
-        methods = {}
+        methods: dict[str, Method] = {}
         for package in ("inference", _TORCHSERVES_PACKAGE):
             by_name = {
                 "ServerLive": Method(self._is_live, is_probe=True),
