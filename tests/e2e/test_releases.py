@@ -92,8 +92,8 @@ def test_a_hundred_edits_a_fifth_of_them_broken_lose_no_request(frontend, tmp_pa
         eventually(lambda: (value(server, "requests_total", model="b", status="200") or 0) >= by_member["b"])
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS: see .ci/install-s3-server")
-@pytest.mark.long_under("torchserve")
 def test_a_release_from_s3_an_outage_in_mid_download_and_a_restart_during_it(frontend, tmp_path):
     local = Repository(tmp_path / "local")
     big = local.scaler("big.pt", 5, WIDE).read_bytes()
