@@ -34,7 +34,9 @@ class Answer:
         return Answer(self.body, self.media_type, self.status, {**self.headers, **headers}, self.phrase)
 
     def all_headers(self) -> Mapping[str, str]:
-        return {"Content-Type": self.media_type, **self.headers} if self.media_type else self.headers
+        if not self.media_type or any(name.lower() == "content-type" for name in self.headers):
+            return self.headers
+        return {"Content-Type": self.media_type, **self.headers}
 
 
 class Counted(list[Any]):

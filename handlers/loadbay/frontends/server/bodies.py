@@ -31,6 +31,7 @@ def read_call(request: HttpRequest, most_fields: int, *, guesses_type: bool = Tr
     headers, body, media_type = request.sent_headers, request.body, request.headers.media_type
     if not _SET_BY_THE_SERVER.isdisjoint(request.headers):
         headers = {name: value for name, value in headers.items() if name.lower() not in _SET_BY_THE_SERVER}
+    headers = {**headers, "explain": "False"}  # TorchServe gives handlers it with every prediction.
     call = Call(new_call_id(), "", headers, body, may_stream=True)
     if media_type == FORM_ENCODED and guesses_type and not _STARTS_AS_A_FORM.match(body):
         call.headers = {name: value for name, value in headers.items() if name.lower() != "content-type"}
