@@ -25,7 +25,7 @@ spec:
       initContainers:
         - name: check
           image: &image loadbay:0.2.0
-          args: [loadbay, check, model_store/models.mar]
+          args: [loadbay, check, --frontend, loadbay, model_store/models.mar]
           terminationMessagePolicy: FallbackToLogsOnError
           # The server's own limit, so that the memory plan is held against it.
           resources: &resources

@@ -46,8 +46,8 @@ class Loadbay(TorchServe):
         return not self.settings.own_server
 
     def prepare(self, home):
-        folder = home / "zoo"
-        folder.mkdir()
+        folder = home / "source/zoo"
+        folder.mkdir(parents=True)
         entries = {model.name: self._entry(model) for model in self.models}
         if self.settings.continuous:  # A model may take every slot, as it does on the other servers.
             entries = {name: entry | {"max_queue": self.settings.batch} for name, entry in entries.items()}

@@ -148,3 +148,10 @@ def test_with_load_a_crash_a_hang_or_a_flipped_bit_costs_one_model(archive):
         "orphan": "upstream_failed",
         "flipped": "artifact_corrupt",
     }
+
+
+def test_the_plan_counts_the_workers_of_the_chosen_frontend(archive):
+    archive.scaler("a.pt")
+    archive.config("minWorkers: 7\nmodels: {a: {path: a.pt}}")
+    result = CliRunner().invoke(app, ["check", str(archive.folder), "--json", "--frontend", "loadbay"])
+    assert (json.loads(result.stdout)["plan"]["workers"], json.loads(result.stdout)["failures"]) == (7, [])

@@ -11,7 +11,9 @@ from loadbay.checks.offline import examine
 from loadbay.cli.display import exit_on_error, out, show_failures
 from loadbay.cli.json_schema import json_schema
 from loadbay.cli.plan_table import show_plan
+from loadbay.cli.serve import Frontend
 from loadbay.failures import counted, errors
+from loadbay.frontends.server.checks import OwnServer
 from loadbay.frontends.torchserve.checks import TorchServe
 
 
@@ -31,6 +33,9 @@ def check(
     load: Annotated[
         bool, typer.Option("--load", help="Also verify CRCs, and load each model in a child process.")
     ] = False,
+    frontend: Annotated[
+        Frontend, typer.Option(case_sensitive=False, help="The server whose workers and memory to plan for.")
+    ] = Frontend.TORCHSERVE,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     schema: Annotated[
         bool,
@@ -41,13 +46,14 @@ def check(
 ) -> None:
     """Report every problem that can be found without serving, and the memory plan."""
     gc.freeze()  # Otherwise each collection, and the exit, would scan every imported object.
+    server = TorchServe() if frontend is Frontend.TORCHSERVE else OwnServer()
     with exit_on_error():
         if load:
             from loadbay.cli.load_check import load_each  # most checks never need it
 
-            result = examine(path, TorchServe(), load_each)
+            result = examine(path, server, load_each)
         else:
-            result = examine(path, TorchServe())
+            result = examine(path, server)
     if as_json:
         print(json.dumps(result.to_dict(), indent=2))
     else:

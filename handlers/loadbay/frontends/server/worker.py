@@ -31,6 +31,7 @@ from loadbay.models.ranks.rank_group import RankGroup
 
 _LISTING_SECONDS = 0.2
 _OPENING_SECONDS = 5
+_SMALL_BYTES = 16 << 10
 _READ_BYTES = 1 << 20
 _DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
 
@@ -43,6 +44,8 @@ class Worker:
         self._running = mmap.mmap(running, messages.SLOTS)
         self._slots: dict[str, int] = {}
         self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self._streams: set[str] = set()
+        self._writing = threading.Lock()
         self._listed: object = None
         self._metric_lines = MetricLines()
         for handler in logging.getLogger().handlers:
@@ -103,9 +106,23 @@ class Worker:
             self._running[slot] = 1
 
     def _on_event(self, event: Part | Done) -> None:
-        if isinstance(event, Done):
+        if isinstance(event, Part):
+            self._streams.add(event.id)
+        else:
             self._slots.pop(event.id, None)
+            is_whole = event.id not in self._streams
+            self._streams.discard(event.id)
+            if is_whole and not self._slots and self._outbox.empty() and self._send_now(event):
+                return
         self._outbox.put(event)
+
+    def _send_now(self, done: Done) -> bool:
+        """A lone, small answer need not wait for the writing thread to wake."""
+        if len(done.answer.body) > _SMALL_BYTES or self._writing.locked():
+            return False
+        with self._writing, suppress(OSError):
+            self._connection.sendall(frame([done]))
+        return True
 
     def _write(self) -> None:
         """Whatever is ready goes in one frame."""
@@ -122,7 +139,8 @@ class Worker:
                 while not self._outbox.empty():
                     ready.append(self._outbox.get())
                 if ready:
-                    self._connection.sendall(frame(ready))
+                    with self._writing:
+                        self._connection.sendall(frame(ready))
 
     def _new_listing(self) -> list[Listing]:
         engine, before = self._engine, self._listed
