@@ -56,7 +56,7 @@ def test_the_pod_runs_the_command_of_the_image_without_java_and_has_its_key_from
 
 
 def test_the_check_sees_what_the_server_will():
-    assert CHECK["args"] == ["loadbay", "check", SERVER["args"][2]]
+    assert CHECK["args"] == ["loadbay", "check", "--frontend", "loadbay", SERVER["args"][2]]
     assert all(CHECK[key] == SERVER[key] for key in ("image", "resources", "volumeMounts"))
 
 
