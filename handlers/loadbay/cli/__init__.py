@@ -2,7 +2,7 @@
 
 import typer
 
-from loadbay.cli import check, explain, handler_path, init, pack, serve, status
+from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
 
 app = typer.Typer(
     help="Many models in one worker, where a broken model fails alone.",
@@ -11,6 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(check.check)
+app.command()(compare.compare)
 app.command()(explain.explain)
 app.command()(handler_path.handler)
 app.command()(init.init)
