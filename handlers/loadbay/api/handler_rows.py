@@ -13,6 +13,8 @@ from loadbay.models.backends.handler.server import decodes_requests
 def as_row(call: Call, url_path: str) -> Row:
     """`url_path` is what follows the handler's version in the URL."""
     headers = dict(call.headers)
+    if headers.get("describe") == "True" and not (call.body or call.fields):
+        return Row({}, headers, call.id)  # as TorchServe's management API asks
     if call.route or "url_path" in headers:
         headers["url_path"] = url_path
     fields = {name: (one.content, one.media_type) for name, one in last_of_each(call.fields).items()}

@@ -63,6 +63,8 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
         merged["revisions"] = sorted(revisions)
     for count in merged.keys() & {"evictions", "replicas"}:
         merged[count] = sum(entry.get(count, 0) for entry in entries)
+    if "replica_pids" in merged:
+        merged["replica_pids"] = [pid for entry in entries for pid in entry.get("replica_pids", ())]
     if any(entry.get("isolated") for entry in entries):
         merged["isolated"] = True
     failures = merged["failures"] = list(merged["failures"])

@@ -24,14 +24,17 @@ from loadbay.api.responses import (
     not_found,
     still_loading,
 )
+from loadbay.api.stock_errors import stock_error
 from loadbay.api.traffic import NO_MODEL
 from loadbay.failures import listed
 from loadbay.model import BadRequest
 
 
 class Router:
-    def __init__(self, catalog: Catalog, envelope: str | None, version: str) -> None:
-        self._envelope, self._version = envelope, version
+    def __init__(
+        self, catalog: Catalog, envelope: str | None, version: str, stock_errors: bool = False
+    ) -> None:
+        self._envelope, self._version, self._stock_errors = envelope, version, stock_errors
         self._catalog, self._models, self._openai = catalog, catalog.models, OpenAI(catalog)
 
     def route(self, call: Call) -> Routed:
@@ -119,7 +122,7 @@ class Router:
             return self._predict_with_version(route, call)
         name = self._catalog.resolve(route)
         if is_handler(slot := self._models[name]):
-            return _to_handler(name, call, "")
+            return self._to_handler(name, call, "")
         if call.wants_explanation:
             return name, bad_request(f"{name} gives no explanations. Ask /predictions for its prediction.")
         if call.body_was_dropped:  # No model may answer as if no body had been sent.
@@ -149,7 +152,7 @@ class Router:
             if not release:
                 unread.append(entry)
             elif release.version == version:
-                return _to_handler(entry, call, url_path, version)
+                return self._to_handler(entry, call, url_path, version)
             else:
                 served.add(release.version)
         if not unread:
@@ -159,19 +162,22 @@ class Router:
             return NO_MODEL, error_answer(404, "ModelNotFound", message)
         # Only a load can tell the version of an archive that is damaged, or is not downloaded yet.
         if self._models[unread[0]].state == "failed":
-            return _to_handler(unread[0], call, url_path, version)
+            return self._to_handler(unread[0], call, url_path, version)
         self._catalog.load([one for one in unread if self._models[one].state == "idle"])
         return unread[0], still_loading(unread)
 
     def _no_models(self) -> Answer:
-        return load_failure(self._catalog.report()["failures"])
+        failures = self._catalog.report()["failures"]
+        if any(failure["severity"] == "error" for failure in failures):
+            return load_failure(failures)
+        return error_answer(404, "ModelNotFound", "There are no models.")
 
     def _default_model(self) -> str | None:
         return next(iter(self._models)) if len(self._models) == 1 else self._catalog.settings.default
 
-
-def _to_handler(name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
-    return name, Pending(Job(name, as_row(call, url_path), version=version), partial(_describe_error, call))
+    def _to_handler(self, name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
+        job = Job(name, as_row(call, url_path), version=version)
+        return name, Pending(job, stock_error if self._stock_errors else partial(_describe_error, call))
 
 
 def _describe_error(call: Call, error: Exception) -> Answer:

@@ -41,11 +41,12 @@ def inspect(
     *,
     digest: bool = False,
     recall: bool = False,
+    may_be_empty: bool = False,
 ) -> Findings:
     """Check the folder's manifest, its config, the versions and each model's files. Never raises.
 
     With `digest`, files are read whole and remote ones are looked for. With `recall`, a repository that
-    cannot be read gives way to its last good state.
+    cannot be read gives way to its last good state. With `may_be_empty`, `models: {}` is no fault.
     """
     began, config = time.time_ns(), Config(Document(folder / (config_name or CONFIG_NAME)))
     try:
@@ -53,9 +54,8 @@ def inspect(
         config_name = config_name or manifest.config_name
         if config_name is None and os.path.lexists(folder / CONFIG_NAME):
             config_name = CONFIG_NAME
-        followed = FollowedConfig(
-            read_config(folder, config_name, discover, frontend.deployment), recall=recall
-        )
+        started = read_config(folder, config_name, discover, frontend.deployment)
+        followed = FollowedConfig(started, recall=recall, may_be_empty=may_be_empty)
     except Exception as error:
         failures = tuple(check_failures(error))
         return Findings(frontend, began, FollowedConfig(config, recall=False), config, failures, failures)
@@ -80,7 +80,8 @@ def can_serve(findings: Findings) -> bool:
     specs = findings.config.specs
     if findings.config.settings.on_failure == "exit":
         return all(name in specs and not specs[name].required for name in faulty)
-    if findings.config.settings.repository or any(spec.urls for spec in specs.values()):
+    may_arrive = findings.config.settings.repository or findings.followed.may_be_empty
+    if may_arrive or any(spec.urls for spec in specs.values()):
         return not findings.blocking
     return None not in faulty and bool(specs.keys() - faulty)
 

@@ -24,8 +24,12 @@ REPOSITORY_CONFIG = f"repository/{CONFIG_NAME}"
 
 
 class FollowedConfig:
-    def __init__(self, started: Config, *, recall: bool) -> None:
+    def __init__(self, started: Config, *, recall: bool, may_be_empty: bool = False) -> None:
         """With `recall`, a file that cannot be used gives way to its last good state."""
+        self.may_be_empty = may_be_empty
+        if may_be_empty and _data(started.document).get("models") == {}:
+            # It is read as an edit would be, which may leave no models.
+            started = config_of(replace(started.document, host=started.document), discover)
         self._started = self.config = started
         self._refused: list[Failure] = []
         host, path, memory = started.document, started.document.path, None
@@ -62,7 +66,7 @@ class FollowedConfig:
         if _blocking(self._started):
             return []
         failures = [*self._file_failures(), *(one for one in self.config.failures if one.model is None)]
-        if not self.config.models and not errors(failures):
+        if not (self.config.models or self.may_be_empty or errors(failures)):
             where = REPOSITORY_CONFIG if self._repository else CONFIG_NAME
             failures.append(Failure(Kind.CONFIG_INVALID, "There are no models to serve.", where=where))
         return failures

@@ -13,7 +13,7 @@ from loadbay.host.versions import installed
 
 
 def model_id(spec: ModelSpec) -> str:
-    """A digest that changes when the entry or any byte of its files does."""
+    """A digest that changes when any byte of its files does, or any key of its entry but `replicas`."""
     contents = []
     for path in [] if spec.split else all_files(spec):
         with suppress(OSError):  # The model's check reports a file that cannot be read.
@@ -22,7 +22,7 @@ def model_id(spec: ModelSpec) -> str:
     on_hub = hub_name(spec)
     if on_hub and (snapshot := partial_snapshot(on_hub)):
         contents.append(("commit", snapshot.name))
-    written = {key for key, value in spec.source.entry.items() if value is not None}
+    written = {key for key, value in spec.source.entry.items() if value is not None} - {"replicas"}
     return _digest(spec.source.model_dump(include=written | {"class_"}), contents)
 
 

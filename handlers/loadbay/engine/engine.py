@@ -81,6 +81,7 @@ class Engine:
             on_batch=self._traffic.count_batch,
             on_error=manager.blame.check_cuda,
             cpus=CpuShares(torch.get_num_threads()),
+            limits_depth=not options.stock_errors,
         )
         self._dispatcher = Dispatcher(queues)
         self._traffic.depths = self._dispatcher.depths
@@ -95,7 +96,7 @@ class Engine:
             on_removed=self._dispatcher.removed,
             on_failures=partial(self.status.show, "config"),
         )
-        self._router = Router(self, options.envelope, options.version)
+        self._router = Router(self, options.envelope, options.version, options.stock_errors)
         self._exchanges: dict[str, Exchange] = {}
         self._idle = threading.Event()
         self._loading: list[str] = []
@@ -232,6 +233,15 @@ class Engine:
     def load(self, names: Iterable[str]) -> None:
         self._manager.load(names)
 
+    def resize(self, name: str, count: int) -> None:
+        """Begin to give an isolated model this many replicas. It holds until its entry is edited."""
+        self._manager.resize(name, count)
+
+    def apply_edits(self) -> None:
+        """Read the config file now. Its writer must have finished. The loads that follow take their time."""
+        if not self._findings.blocking:
+            self._edits.apply_now()
+
     def report(self) -> Report:
         return self.status.report()
 
@@ -250,7 +260,8 @@ class Engine:
             self._idle.set()
 
     def _needs_fork_server(self) -> bool:
-        return any(slot.spec and slot.spec.wants_process for slot in self._store.values())
+        specs = (slot.spec for slot in self._store.values())
+        return self.options.expects_handlers or any(spec and spec.wants_process for spec in specs)
 
     def _stop_idle_fork_servers(self) -> None:
         launcher.stop_idle_servers(_FORK_SERVER_IDLE_SECONDS, keep_plain=self._needs_fork_server)

@@ -33,6 +33,10 @@ class EngineOptions:
     """Also how far a stream may run ahead of `Engine.acknowledge`."""
     envelope: str | None = None
     """`json`, `kserve` or `kservev2`, where requests may come in one."""
+    stock_errors: bool = False
+    """Existing handlers' errors are worded as TorchServe's, and the frontend alone applies `max_queue`."""
+    expects_handlers: bool = False
+    """Edits will add existing handlers, so a process to fork them from is kept ready."""
     state_dir: Path = field(default_factory=default_state_dir)
     """Unless the config names one."""
     owns_process: bool = False

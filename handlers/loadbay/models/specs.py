@@ -18,6 +18,8 @@ from loadbay.files.huggingface.download import described_at
 from loadbay.models.backends import registry as backends
 from loadbay.models.tasks.registry import TASKS
 
+_task_schemas: dict[object, type[ModelSpec]] = {}
+
 
 def read_spec(name: str, entry: Any, document: Document, default_device: str) -> ModelSpec:
     """Raises `LoadError` for an unknown key or a value of the wrong type."""
@@ -46,7 +48,12 @@ def read_entry(spec: ModelSpec, changes: Mapping[str, str], document: Document) 
 def entry_schema(new_keys: Mapping[str, Any]) -> type[ModelSpec]:
     """`ModelSpec` with these further keys, and only the registered names for `backend` and `task`."""
     common = _common_schema(tuple(backends.names()), tuple(TASKS))
-    return create_model("ModelSpec", __base__=common, **new_keys) if new_keys else common
+    if not new_keys:
+        return common
+    key = (common, repr(new_keys))  # A default need not be hashable.
+    if key not in _task_schemas:
+        _task_schemas[key] = create_model("ModelSpec", __base__=common, **new_keys)
+    return _task_schemas[key]
 
 
 @cache

@@ -18,7 +18,7 @@ from loadbay.engine.lifecycle.load_sequence import load_model, runs_singly
 from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
 from loadbay.engine.runtime.batch import run_batch
 from loadbay.engine.runtime.cuda_context import cuda_context_failure
-from loadbay.engine.runtime.placement import CPU
+from loadbay.engine.runtime.placement import CPU, spread
 from loadbay.failures import Failure, LoadError, Stage
 from loadbay.failures.request_errors import InferenceFailure, ModelCrashed, NeverRan
 from loadbay.host.mappings import move_to_copy
@@ -216,14 +216,15 @@ class Isolation:
 
     def __call__(self, request: LoadRequest, on_stage: OnStage, deadline: float) -> Replicas:
         spec, backend, count = request.spec, backend_for(request.spec), len(request.devices)
-        threads = max(1, torch.get_num_threads() // count)
+        all_threads = torch.get_num_threads()
         held = ExitStack()
         host = held.enter_context(backend.module_host(spec, self.launch, deadline))
         libraries = list(backend.requires) if backend.will_load(spec) else []
         launch = replace(self.launch, modules=[model_process.__name__], libraries=libraries)
 
         def load_one(number: int, on_stage: OnStage, deadline: float) -> Isolated:
-            device = request.devices[number]
+            devices = request.devices if number < count else spread(spec, request.devices[0], number + 1)
+            device, threads = devices[number], max(1, all_threads // len(devices))
             isolated: Isolated
             if host:
                 isolated = _ModuleAlone(request, device, host, threads)

@@ -30,6 +30,8 @@ class Claim:
     device: torch.device
     peers: Sequence[Revision] = ()
     is_isolated: bool = False
+    adds_replicas: bool = False
+    """It is for a revision that serves, which must not make way for it."""
 
     def reservation(self) -> dict[str, int]:
         """What other loads must leave for it. Mapped weights take only page cache."""
@@ -73,6 +75,12 @@ class Admission:
                 self._revisions.add(revision)
                 self._ledger.add(revision.estimate)
 
+    def resized(self, revision: Revision, size: Estimate) -> None:
+        with self._ledger_lock:
+            self._ledger.remove(revision.estimate)
+            revision.estimate = size
+            self._ledger.add(size)
+
     def closed(self, revision: Revision) -> None:
         with self._ledger_lock:
             self._revisions.remove(revision)
@@ -93,7 +101,7 @@ class Admission:
 
         chosen = _least_recently_used(store, claim, [], fits)
         if chosen is None:
-            old = store[claim.spec.name].revision
+            old = None if claim.adds_replicas else store[claim.spec.name].revision
             replaced = store.with_pipelines(old) if old else []
             if refusals := self._shortages(claim, {}, only=_staying(store, claim.peers, replaced)):
                 raise LoadError(*refusals)

@@ -59,8 +59,15 @@ class Edits:
         with self._lock:
             self._remember()
 
+    def apply_now(self) -> None:
+        """Read the archive's own config, without waiting to see that it has stopped changing."""
+        self._followed.files[0].read()
+        self._follow(has_changed=True)  # The poller may have read it, and not have applied it yet.
+
     def _look_at(self, file: ConfigFile) -> None:
-        has_changed = file.poll()
+        self._follow(has_changed=file.poll())
+
+    def _follow(self, *, has_changed: bool) -> None:
         with self._lock:
             if self._poller.stopped.is_set():
                 return

@@ -88,5 +88,9 @@ class Entries:
 
 
 def is_same_entry(one: ModelSpec, other: ModelSpec) -> bool:
+    """Whether one revision can serve both. They may differ in `replicas`, which it follows in place."""
     one, other = one.source, other.source
-    return one is other or (one.entry == other.entry and one.folder == other.folder)
+    if one is other:
+        return True
+    is_alike = one.folder == other.folder and one.wants_process == other.wants_process
+    return is_alike and {**one.entry, "replicas": None} == {**other.entry, "replicas": None}

@@ -12,14 +12,16 @@ from itertools import islice
 from loadbay.checks import Findings
 from loadbay.checks.model_files import Snapshot, snapshot_for_retry, take_snapshot
 from loadbay.config import ModelSpec
+from loadbay.config.schema import MOST_REPLICAS
 from loadbay.engine.crash.marks import mark_of
-from loadbay.engine.lifecycle.admission import Admission
+from loadbay.engine.lifecycle.admission import Admission, NoRoomYet
 from loadbay.engine.lifecycle.blame import Blame
 from loadbay.engine.lifecycle.dependencies import Dependencies
 from loadbay.engine.lifecycle.entries import Entries, is_same_entry
 from loadbay.engine.lifecycle.file_watcher import FileWatcher
 from loadbay.engine.lifecycle.load_queue import LoadQueue
 from loadbay.engine.lifecycle.loader import LoadContext, Loader
+from loadbay.engine.lifecycle.resizing import Resizer
 from loadbay.engine.lifecycle.retries import Retries
 from loadbay.engine.lifecycle.revision import Lease, Revision
 from loadbay.engine.lifecycle.running_calls import RunningCalls
@@ -84,6 +86,9 @@ class ModelManager:
         self._changed_in_load: set[str] = set()
         self._started_ns = time.time_ns()
         self._stopping = threading.Event()
+        self._resizer = Resizer(store, admission, self._dependencies, self._stopping)
+        self._replica_counts: dict[str, int] = {}
+        """Those that `resize` has put in place of the entries' own."""
         self.first_loads_awaited_until = 0.0
 
     def start(self, poller: Poller, *chores: Callable[[], None]) -> None:
@@ -111,9 +116,18 @@ class ModelManager:
         """Start to load these models, each after those that it uses."""
         self._dependencies.load(names)
 
+    def resize(self, name: str, count: int) -> None:
+        """Begin to give an isolated model this many replicas. It holds until its entry is edited."""
+        if not 1 <= count <= MOST_REPLICAS:
+            raise ValueError(f"A model has from 1 to {MOST_REPLICAS} replicas, not {count}.")
+        self._replica_counts[name] = count
+        if self.store[name].revision:
+            self._queue.put([name], again=True)
+
     def follow(self, edited: Collection[str]) -> None:
         """Load these models' new entries, or note what is wrong with them."""
         for name in edited:
+            self._replica_counts.pop(name, None)
             self._retries.forget(name)
             self._watch_if_faulty(name)
         due = [name for name in edited if self.store[name].is_serving or self.store[name].state == "loading"]
@@ -134,6 +148,7 @@ class ModelManager:
         self._retries.forget(name)
         self._downloads.forget(name)
         self._loaded_files.pop(name, None)
+        self._replica_counts.pop(name, None)
         self.store.drop(name)
         log.info("loadbay: %s is removed", name)
 
@@ -264,6 +279,7 @@ class ModelManager:
         serving = self.store[name].revision
         if serving and not is_new and is_same_entry(serving.spec, spec) and not self._is_outdated(serving):
             self._restart_lost_replicas(name)  # Or else the load before this one has seen the change.
+            self._resize(spec, waited)
             return
         if serving and backend_for(serving.spec).copies_files(serving.spec):
             with suppress(LoadError):  # Its replacement may be refused, or may be the fix.
@@ -281,7 +297,7 @@ class ModelManager:
         self._watcher.watch(spec, files, failed=False)
         size, seconds = human_bytes(revision.facts["bytes"]), revision.facts["load_seconds"]
         log.info("loadbay: %s is ready (%s in %.2f s)", name, size, seconds)
-        if self._dependencies.has_old_peer(revision):
+        if self._dependencies.has_old_peer(revision) or name in self._replica_counts:
             self._queue.put([name], again=True)
         self._dependencies.update_pipelines(name, has_changed=is_new)
 
@@ -295,6 +311,31 @@ class ModelManager:
             if len(replicas.running) < replicas.wanted:
                 replicas.load_missing(lambda _: None, time.monotonic() + lease.revision.spec.load_timeout)
                 self.store.report(name)
+
+    def _resize(self, spec: ModelSpec, waited: float) -> None:
+        """A refusal is only reported. Treated as a failed load, it would have the next try load anew."""
+        name, lease = spec.name, self.store.lease(spec.name)
+        if not lease:
+            return
+        with lease:
+            revision, count = lease.revision, 1
+            if revision.is_isolated:
+                count = self._replica_counts.get(name) or spec.replicas
+                count = count or backend_for(spec).default_replicas(spec)
+            try:
+                if count > revision.replicas.wanted:
+                    self._resizer.grow(revision, count)
+                elif count < revision.replicas.wanted:
+                    self._resizer.shrink(revision, count)
+            except LoadError as error:
+                if isinstance(error, NoRoomYet) and (waited < spec.load_timeout or not error.failures):
+                    raise Postponed("memory") from None
+                failures = [replace(one, model=name, where=spec.where("replicas")) for one in error.failures]
+                self.store.fail(name, self._retries.failed(name, failures))
+                return
+            self._entries.good[name] = spec.source
+            self._retries.forget(name)
+            self.store.resized(revision, spec)
 
     def _is_outdated(self, revision: Revision) -> bool:
         return self._dependencies.has_old_peer(revision) or self.blame.is_in_wrong_process(revision)

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from loadbay.models.tasks.text_generation import TextGeneration
 
 
+_SURPLUS_POLL_SECONDS = 0.1
+
+
 class Instance(Protocol):
     """A loaded model, in the worker or in a child process."""
 
@@ -59,6 +62,8 @@ class Replica:
         self.instance = instance
         self.is_lost = False
         """Its process has died, or a call has timed out inside it and may never return."""
+        self.is_surplus = False
+        """The model has shrunk, so it finishes its calls and takes no more."""
         # A language model's scheduler serves several threads at once.
         is_shared = instance.generator and not instance.spec.class_
         self.call_lock = None if is_shared else threading.RLock()
@@ -78,12 +83,13 @@ class Replicas:
         self.wanted, self._load, self._held = wanted, load, held or ExitStack()
         self._by_number: dict[int, Replica] = {}
         """It is replaced and never changed, since other threads iterate over it."""
+        self._kept_open: dict[object, Replica] = {}
         self._turn = 0
         self._changed = threading.Condition()
 
     @property
     def running(self) -> list[Replica]:
-        return [replica for replica in self._by_number.values() if not replica.is_lost]
+        return [one for one in self._by_number.values() if not (one.is_lost or one.is_surplus)]
 
     @property
     def first(self) -> Instance:
@@ -94,15 +100,42 @@ class Replicas:
     def holds(self) -> Counter[torch.device]:
         return sum((Counter(replica.instance.holds) for replica in self.running), Counter())
 
-    def load_missing(self, on_stage: OnStage, deadline: float) -> None:
+    def load_missing(self, on_stage: OnStage, deadline: float, count: int | None = None) -> None:
         """The first loads alone, so that the others find its downloads and its tuning in the cache."""
-        first, *others = [number for number in range(self.wanted) if not self._is_running(number)]
-        self._add(first, on_stage, deadline)
+        others = [number for number in range(count or self.wanted) if not self._is_running(number)]
+        if others and not self.running:
+            self._add(others.pop(0), on_stage, deadline)
         if others:
             with ThreadPoolExecutor(len(others), "loadbay-replica") as threads:
                 loads = [threads.submit(copy_context().run, self._add, n, on_stage, deadline) for n in others]
             for load in loads:
                 load.result()
+
+    def retire_surplus(self) -> None:
+        """The replicas beyond `wanted` take no more calls."""
+        with self._changed:
+            for number, replica in self._by_number.items():
+                replica.is_surplus = number >= self.wanted
+
+    def close_surplus(self, stopping: threading.Event) -> None:
+        """Each is closed once it has finished its calls, or at once if the worker is stopping."""
+        for number, replica in self._by_number.items():
+            if replica.is_surplus:
+                with self._changed:
+                    while not (replica.is_lost or stopping.is_set() or self._take_unused(replica)):
+                        self._changed.wait(_SURPLUS_POLL_SECONDS)
+                    self._by_number = {n: one for n, one in self._by_number.items() if n != number}
+                replica.instance.close()
+
+    def keep_open(self, turn: int, holder: object) -> Replica | None:
+        """A running replica for work that spans several calls. It stays open until `let_close`."""
+        with self._changed:
+            if running := self.running:
+                self._kept_open[holder] = running[turn % len(running)]
+            return self._kept_open.get(holder)
+
+    def let_close(self, holder: object) -> None:
+        self._kept_open.pop(holder, None)
 
     def take(self, seconds: float, wanted: Replica | None = None) -> Replica | None:
         """Any replica, or `wanted` unless that is lost. None if it is still busy, or all are lost."""
@@ -137,6 +170,9 @@ class Replicas:
                 closing.callback(_close, replica)
         del self._load  # It holds the model's peers.
 
+    def _take_unused(self, replica: Replica) -> bool:
+        return replica not in list(self._kept_open.values()) and _try_lock(replica)
+
     def _is_running(self, number: int) -> bool:
         return number in self._by_number and not self._by_number[number].is_lost
 
@@ -149,7 +185,7 @@ class Replicas:
             self._changed.notify_all()
 
     def _take_free(self, wanted: Replica | None) -> Replica | None:
-        if wanted and not wanted.is_lost:
+        if wanted and not wanted.is_lost and wanted in self._by_number.values():
             return wanted if _try_lock(wanted) else None
         running = self.running
         for _ in running:

@@ -90,6 +90,7 @@ class Lease:
         """The pipeline that holds it, once that has loaded."""
 
     def release(self) -> None:
+        self.revision.replicas.let_close(self)
         self._give_back(self)
 
     def __enter__(self) -> Lease:

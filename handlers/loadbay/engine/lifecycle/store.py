@@ -241,6 +241,13 @@ class ModelStore(Mapping[str, Slot]):
         """Report the model again, since its number of replicas has changed."""
         self._update(name)
 
+    def resized(self, revision: Revision, spec: ModelSpec) -> None:
+        """The revision now has the replicas of `spec`, which is its own entry but for their number."""
+        with self._lock:
+            if self[spec.name].revision is revision:
+                revision.spec = spec
+                self._update(spec.name, spec=spec, last_estimate=revision.estimate, failures=())
+
     def show_progress(self, name: str, progress: Mapping[str, int]) -> None:
         self._update(name, progress=progress)
 

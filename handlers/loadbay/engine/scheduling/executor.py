@@ -49,6 +49,8 @@ class QueueContext:
     on_error: Callable[[Revision], None]
     """Called before a failure is answered, so that a frontend knows by then if the worker must restart."""
     cpus: CpuShares
+    limits_depth: bool = True
+    """Whether the queues apply `max_queue`."""
     runners: RunnerPool = field(default_factory=RunnerPool)
 
 
@@ -119,12 +121,14 @@ class Executor:
         return seconds > _SLOW_SECONDS * len(jobs) and revision.loaded.takes_one_at_a_time
 
     def _generating_on(self, lease: Lease) -> Generating:
-        running = lease.revision.replicas.running
-        if not running:
+        own = self._context.store.lease_on(lease.revision)
+        replica = lease.revision.replicas.keep_open(self._lane, own)
+        if not replica:
+            own.release()
             raise RevisionIsStuck(self._name)
-        replica = running[self._lane % len(running)]
-        if not self._generating or self._generating[-1].replica is not replica:
-            own = self._context.store.lease_on(lease.revision)
+        if self._generating and self._generating[-1].replica is replica:
+            own.release()
+        else:
             self._generating.append(Generating(own, replica, self._finish, self._context, self._cpu_user))
         return self._generating[-1]
 

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from loadbay.engine.scheduling.executor import Executor, QueueContext
 from loadbay.engine.scheduling.runner_pool import Runner
 from loadbay.failures.request_errors import ModelBusy, ModelLoadFailure, ModelLoading
 from loadbay.host.telemetry.tags import about
+from loadbay.models.backends.handler.rows import Row
 
 # How often a job is run before it gives up on a model that changes under it.
 _MOST_RUNS = 2
@@ -36,6 +38,10 @@ class _Lane:
             runner.stop()
 
 
+def _runs_alone(job: Job) -> bool:
+    return isinstance(job.request, Row) and job.request.wants_description
+
+
 class ModelQueue:
     def __init__(self, name: str, context: QueueContext) -> None:
         self._name, self._context = name, context
@@ -44,13 +50,16 @@ class ModelQueue:
         self._waiting: deque[Job] = deque()
         self._lanes = [_Lane(0)]
         self._lock = threading.Lock()
+        self._arrival = threading.Condition(self._lock)
+        self._is_filling = False
+        """A lane is waiting for its batch to fill, and gets every job that arrives."""
 
     @property
     def _spec(self) -> ModelSpec | None:
         return self._context.store[self._name].spec
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        most = self._spec and self._spec.max_queue
+        most = self._context.limits_depth and self._spec and self._spec.max_queue
         refused = []
         with self._lock:
             for job in jobs:
@@ -86,6 +95,9 @@ class ModelQueue:
         return self._lanes[:count]
 
     def _start(self) -> None:
+        if self._is_filling:
+            self._arrival.notify()
+            return
         idle = [lane for lane in self._open_lanes() if not lane.is_draining]
         for lane in idle[: len(self._waiting)]:
             lane.runner = lane.runner or self._context.runners.take()
@@ -110,7 +122,9 @@ class ModelQueue:
             if lane.runner is not runner:
                 return False
             lane.has_batch = False
-            if executor.is_generating or (self._waiting and lane in self._open_lanes()):
+            if executor.is_generating or (
+                self._waiting and not self._is_filling and lane in self._open_lanes()
+            ):
                 return True
             lane.is_draining = False
             # A user's code may keep things that only one thread may use.
@@ -136,7 +150,10 @@ class ModelQueue:
             return
         with lease:
             most = lease.revision.facts.get("batch_size", 1 if lane.takes_one else context.batch_size)
-            jobs = self._take_batch(lane, most)
+            delay = lease.revision.facts.get("max_batch_delay")
+            jobs = self._fill_batch(lane, most, delay / 1000) if delay else self._take_batch(lane, most)
+            if not jobs:
+                return
             lane.takes_one = executor.serve(lease, jobs)
             self._run_again([job for job in jobs if job.outcome is None and not job.is_generating])
 
@@ -170,6 +187,29 @@ class ModelQueue:
             lane.has_batch = True
             self._start()
         return jobs
+
+    def _fill_batch(self, lane: _Lane, size: int, seconds: float) -> list[Job]:
+        """As under TorchServe, one free replica at a time waits for its batch to fill."""
+        jobs: list[Job] = []
+        deadline = time.monotonic() + seconds
+        with self._lock:
+            if self._is_filling or not self._waiting:
+                return jobs
+            self._is_filling = lane.has_batch = True
+            while len(jobs) < size and not (jobs and _runs_alone(jobs[0])):
+                if not self._waiting and not self._arrival.wait_for(
+                    lambda: self._waiting, deadline - time.monotonic()
+                ):
+                    break
+                if jobs and _runs_alone(self._waiting[0]):
+                    break
+                job = self._waiting.popleft()
+                if job.outcome is None:
+                    job.listener.job_will_run()  # It no longer counts as waiting.
+                    jobs.append(job)
+            self._is_filling = False
+            self._start()
+        return [job for job in jobs if job.outcome is None]
 
     def _run_again(self, jobs: Sequence[Job]) -> None:
         for job in reversed(jobs):

@@ -16,7 +16,8 @@ def model_entry(slot: Slot) -> dict[str, Any]:
         entry.update(task="split", split=dict(slot.split), isolated=False)
         entry["revision"] = revision_id(model_id(spec))
     elif spec and revision:
-        entry.update(task=spec.task, isolated=revision.is_isolated, replicas=len(revision.replicas.running))
+        pids = [replica.instance.pid for replica in revision.replicas.running]
+        entry.update(task=spec.task, isolated=revision.is_isolated, replicas=len(pids), replica_pids=pids)
     elif spec:
         entry.update(task=spec.task, isolated=is_to_be_isolated(spec, slot.fault_warning), replicas=0)
     if spec and spec.load == "lazy":

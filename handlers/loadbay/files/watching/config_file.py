@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -44,18 +45,20 @@ class ConfigFile:
         self._watch: Watch[Stamp | None] = Watch(None, lambda _: stamp(place.path))
         self._watch.is_pending = True  # It may change, or be deleted, before the first poll.
         self._remembered: Mapping[str, Any] | None = None
+        self._reading = threading.Lock()
 
     def read(self) -> bool:
         """True if `document` or `problems` has changed."""
-        before = self.document, self.problems
-        try:
-            text = self._fetch()
-            if text != self._text or not self.document or not text:
-                self.document, self._text = self._parse(text), text
-            self.problems = ()
-        except LoadError as error:
-            self.problems = tuple(map(self._located, error.failures))
-        return self.document is not before[0] or self.problems != before[1]
+        with self._reading:
+            before = self.document, self.problems
+            try:
+                text = self._fetch()
+                if text != self._text or not self.document or not text:
+                    self.document, self._text = self._parse(text), text
+                self.problems = ()
+            except LoadError as error:
+                self.problems = tuple(map(self._located, error.failures))
+            return self.document is not before[0] or self.problems != before[1]
 
     def poll(self) -> bool:
         """Read the file if it has changed, and has then stopped changing."""

@@ -28,6 +28,9 @@ class Served:
     """Those of TorchServe's config.properties that existing handlers see."""
     metrics_config: str | None = None
     envelope: str | None = None
+    stock_errors: bool = False
+    """It stands in for a TorchServe deployment: existing handlers' errors and full queues are worded as
+    TorchServe's, `max_queue` counts only the requests that wait, and the config may have no models."""
 
     @property
     def archive(self) -> str:
@@ -63,6 +66,16 @@ class Acknowledge(NamedTuple):
     size: int
 
 
+class ApplyEdits(NamedTuple):
+    number: int
+
+
+class Applied(NamedTuple):
+    """The answer to `ApplyEdits`. A `Listing` follows it in the same frame."""
+
+    number: int
+
+
 class Checked(NamedTuple):
     """A worker's first message."""
 
@@ -86,6 +99,7 @@ class Listed(NamedTuple):
     state: str
     max_queue: int | None
     is_handler: bool
+    replicas: int = 0
 
 
 class Listing(NamedTuple):

@@ -10,6 +10,7 @@ from loadbay.api.call import Call, Done, Part
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.pending import event
 from loadbay.api.responses import error_response
+from loadbay.api.stock_errors import WORKER_DIED, queue_is_full
 from loadbay.api.traffic import NO_MODEL, Traffic
 from loadbay.failures import Failure, Kind, human_bytes
 from loadbay.failures.request_errors import (
@@ -51,6 +52,7 @@ class Pool:
         self._depths, self._bytes = Counter[str](), Counter[str]()
         self._free_slots = deque(range(messages.SLOTS))
         """The longest free comes first, since a worker may yet mark the cancelled call that had one."""
+        self._edits, self._workers_changed = 0, asyncio.Event()
         client_timeout = self.supervisor.document.top_level("clientTimeoutInMills", 0) / 1000
         self._patience = client_timeout if client_timeout > 0 else self.supervisor.deployment.response_timeout
 
@@ -69,10 +71,37 @@ class Pool:
             self._fail(ticket, InferenceTimeout("The server has stopped."))
         await self.supervisor.resize(0)
 
-    def submit(self, call: Call) -> Ticket:
-        ticket = Ticket(call, self.named_model(call) or self._default_model(), self)
-        if refusal := self._refusal(ticket):
-            self._answer(ticket, _failed(ticket, refusal))
+    async def apply_edits(self) -> None:
+        """Returns once each ready worker has read its config as it is now, and `listing` shows that.
+
+        Loads and resizes have begun by then. A worker that is still starting reads it before its first call.
+        """
+        self._edits = number = self._edits + 1
+        for worker in self.ready_workers:
+            worker.send(messages.ApplyEdits(number))
+        while any(worker.edits_applied < number for worker in self.ready_workers):
+            self._workers_changed.clear()
+            await self._workers_changed.wait()
+
+    def submit(
+        self,
+        call: Call,
+        *,
+        max_waiting: int | None = None,
+        client_timeout: float | None = None,
+        asked_as: tuple[str, str | None] | None = None,
+    ) -> Ticket:
+        """`max_waiting` is TorchServe's `jobQueueSize`, and `client_timeout` the seconds that it may wait.
+
+        `asked_as` is the name and version that the client gave, which TorchServe's 503 repeats.
+        """
+        model = self.named_model(call) or self._default_model()
+        ticket = Ticket(call, model, self, client_timeout or self._patience)
+        if refusal := self._refusal(ticket, max_waiting):
+            done = _failed(ticket, refusal)
+            if self.served.stock_errors:
+                done = Done(call.id, queue_is_full(*asked_as or (model,)), model)
+            self._answer(ticket, done)
             return ticket
         self._tickets[call.id], ticket.slot = ticket, self._free_slots.popleft()
         self._depths[ticket.model] += 1
@@ -97,11 +126,16 @@ class Pool:
         models, default = self.listing.models, self.listing.default
         return next(iter(models)) if len(models) == 1 else default or NO_MODEL
 
-    def _refusal(self, ticket: Ticket) -> ModelBusy | None:
+    def _refusal(self, ticket: Ticket, max_waiting: int | None) -> ModelBusy | None:
         name, limits = ticket.model, self._limits
         listed, depth = self.listing.models.get(name), self._depths[name]
         subject = name if listed else "The server"
-        if listed and listed.max_queue:
+        if listed and self.served.stock_errors:
+            max_waiting = max_waiting or listed.max_queue
+        if max_waiting:
+            if depth >= max_waiting and self._waiting_for(name) >= max_waiting:
+                return ModelBusy(f"{subject} already has {max_waiting} requests waiting.")
+        elif listed and listed.max_queue:
             if depth >= listed.max_queue:
                 return ModelBusy(f"{name} already has the {listed.max_queue} requests of its `max_queue`.")
         elif depth >= limits.queue_requests:
@@ -114,6 +148,12 @@ class Pool:
         if len(self._free_slots) <= (_KEPT_SLOTS if depth else 0):
             return ModelBusy(f"The server already has {len(self._tickets)} requests.")
         return None
+
+    def _waiting_for(self, name: str) -> int:
+        """A call that a free replica is about to take does not count."""
+        running = sum(ticket.has_run for ticket in self._tickets.values() if ticket.model == name)
+        listed = self.listing.models.get(name)
+        return self._depths[name] - max(running, listed.replicas if listed else 0)
 
     def _send(self, ticket: Ticket) -> None:
         """To the least busy worker that has its model. Without any worker, it waits."""
@@ -149,6 +189,11 @@ class Pool:
         elif isinstance(message, Part):
             if ticket := self._tickets.get(message.id):
                 ticket.put(message)
+        elif isinstance(message, messages.Applied):
+            worker.edits_applied = max(worker.edits_applied, message.number)
+            self._workers_changed.set()
+        elif isinstance(message, Listing) and not worker.listing and worker.edits_applied < self._edits:
+            worker.send(messages.ApplyEdits(self._edits))
         elif isinstance(message, Listing):
             is_new, self.listing = not worker.listing, message
             worker.listing = message if worker.is_alive and not worker.is_retiring else None
@@ -164,11 +209,15 @@ class Pool:
             self.custom_metrics.update(message)
 
     def _on_end(self, worker: WorkerProcess, how: str) -> None:
+        self._workers_changed.set()
         for ticket in [ticket for ticket in self._tickets.values() if ticket.worker is worker]:
-            if ticket.has_run or ticket.sends >= _MOST_SENDS:
-                self._fail(ticket, _crash(ticket.model, how))
-            else:
+            listed = self.listing.models.get(ticket.model)
+            if not ticket.has_run and ticket.sends < _MOST_SENDS:
                 ticket.worker = None
+            elif self.served.stock_errors and listed and listed.is_handler:
+                self._end(ticket, Done(ticket.call.id, WORKER_DIED, ticket.model))
+            else:
+                self._fail(ticket, _crash(ticket.model, how))
         self._send_waiting()
 
     async def _sweep(self) -> None:
@@ -176,8 +225,8 @@ class Pool:
             await asyncio.sleep(_SWEEP_SECONDS)
             now = time.monotonic()
             for ticket in list(self._tickets.values()):
-                if now - ticket.arrived > self._patience and not ticket.has_run:
-                    self._fail(ticket, InferenceTimeout(f"It waited {self._patience:g} s, and did not run."))
+                if now - ticket.arrived > ticket.patience and not ticket.has_run:
+                    self._fail(ticket, InferenceTimeout(f"It waited {ticket.patience:g} s, and did not run."))
                 elif self._holds_others_up(ticket, now):
                     self._fail(ticket, ClientLeft("The client stopped reading while others waited."))
 

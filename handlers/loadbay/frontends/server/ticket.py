@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 
 class Ticket:
-    def __init__(self, call: Call, model: str, pool: Pool) -> None:
-        self.call, self.model, self._pool = call, model, pool
+    def __init__(self, call: Call, model: str, pool: Pool, patience: float) -> None:
+        """`patience` is for how many seconds it may wait to run."""
+        self.call, self.model, self._pool, self.patience = call, model, pool, patience
         self.size = len(call.body) + sum(len(one.content) for one in call.fields.values())
         self.arrived = self.read_at = time.monotonic()
         self.worker: WorkerProcess | None = None

@@ -95,11 +95,19 @@ class Worker:
                     cancelled.append(call_id)
                 case messages.Acknowledge(call_id, size):
                     self._engine.acknowledge(call_id, size)
+                case messages.ApplyEdits(number):
+                    threading.Thread(target=self._apply_edits, args=[number], daemon=True).start()
         for call in calls:
             self._engine.accept(call, self._on_event)
         for call_id in cancelled:
             self._engine.cancel(call_id)
         self._engine.run([call.id for call in calls])
+
+    def _apply_edits(self, number: int) -> None:
+        try:
+            self._engine.apply_edits()
+        finally:
+            self._outbox.put(messages.Applied(number))
 
     def _mark_running(self, call_id: str) -> None:
         if (slot := self._slots.get(call_id)) is not None:
@@ -138,6 +146,9 @@ class Worker:
                         ready.append(self._outbox.get(timeout=_LISTING_SECONDS))
                 while not self._outbox.empty():
                     ready.append(self._outbox.get())
+                if any(isinstance(one, messages.Applied) for one in ready):
+                    self._listed = None
+                    ready += self._new_listing()
                 if ready:
                     with self._writing:
                         self._connection.sendall(frame(ready))
@@ -148,7 +159,12 @@ class Worker:
         if self._listed == before:
             return []
         models = {
-            name: Listed(slot.state, slot.spec.max_queue if slot.spec else None, is_handler(slot))
+            name: Listed(
+                slot.state,
+                slot.spec.max_queue if slot.spec else None,
+                is_handler(slot),
+                slot.revision.replicas.wanted if slot.revision else 0,
+            )
             for name, slot in engine.models.items()
         }
         return [Listing(models, engine.settings.default, engine.settings.ui)]
@@ -194,6 +210,8 @@ def _options(
         timeouts=derive_timeouts({}, config.document, served.name, served.version),
         max_response_bytes=start.max_response_bytes,
         envelope=served.envelope,
+        stock_errors=served.stock_errors,
+        expects_handlers=served.stock_errors,
         owns_process=True,
         connection=connection.fileno(),
         launch=launch,

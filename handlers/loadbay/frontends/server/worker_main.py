@@ -35,7 +35,10 @@ def main(descriptor: int, running: int) -> None:
 
         follow(start, connection, launch)
         return
-    findings = inspect(start.served.folder, OwnServer(), start.served.config_name, recall=True)
+    served = start.served
+    findings = inspect(
+        served.folder, OwnServer(), served.config_name, recall=True, may_be_empty=served.stock_errors
+    )
     config = findings.config
     state_dir = config.folder / (config.settings.state_dir or default_state_dir().absolute())
     connection.sendall(frame([Checked(findings.failures, can_serve(findings), state_dir)]))
@@ -44,6 +47,7 @@ def main(descriptor: int, running: int) -> None:
 
     from loadbay.frontends.server.worker import Worker
 
-    if may_fork and (start.served.properties or any(spec.wants_process for spec in config.specs.values())):
+    expects_handlers = served.properties or served.stock_errors
+    if may_fork and (expects_handlers or any(spec.wants_process for spec in config.specs.values())):
         launcher.split_off_server()
     Worker(start, findings, connection, running, launch).serve()

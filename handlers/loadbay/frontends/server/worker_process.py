@@ -31,7 +31,7 @@ class WorkerProcess(asyncio.Protocol):
         self.start, self._on_message = start, on_message
         self.listing: Listing | None = None
         """It is set while the worker takes calls."""
-        self.is_retiring, self.calls = False, 0
+        self.is_retiring, self.calls, self.edits_applied = False, 0, 0
         self._loop = asyncio.get_running_loop()
         self._first_exit: asyncio.Future[int] = self._loop.create_future()
         self._has_hung_up = asyncio.Event()

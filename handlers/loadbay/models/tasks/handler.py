@@ -24,9 +24,10 @@ class HandlerTask(Task):
     def inference(self, module: Any, inputs: list[Any]) -> list[Any]:
         rows = (Row.of(one if isinstance(one, Request) else Request(one)) for one in inputs)
         answers: list[Answer] = []
-        # BaseHandler explains or predicts a whole batch, as its first row asks.
-        for _, alike in groupby(rows, lambda row: row.wants_explanation):
-            while batch := list(islice(alike, module.batch_size)):
+        # BaseHandler describes, explains or predicts a whole batch, as its first row asks.
+        kinds = groupby(rows, lambda row: (row.wants_description, row.wants_explanation))
+        for (describes, _), alike in kinds:
+            while batch := list(islice(alike, 1 if describes else module.batch_size)):
                 answers += module(batch)
         return [
             answer if isinstance(given, Row) else _content(answer)

@@ -3,7 +3,9 @@
 import copyreg
 from collections.abc import Iterator
 from pkgutil import resolve_name
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from loadbay.config import ModelSpec
 from loadbay.config.pipeline_tasks import PIPELINE_TASKS
@@ -56,6 +58,11 @@ def _image_rules(spec: ModelSpec) -> Iterator[tuple[str, str]]:
 def _ranking_rules(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     if spec.activation == "softmax":
         yield "activation", "A ranker gives each text one score, so its `activation` is sigmoid or none."
+
+
+def _handler_rules(spec: ModelSpec) -> Iterator[tuple[str, str]]:
+    if spec.batch is False and (spec.task_keys["batch_size"] or 1) > 1:
+        yield "batch_size", "`batch: false` gives the handler one request at a time. Remove it, or this."
 
 
 _CLASSIFIER_KEYS = ("labels", "top_k", "activation")
@@ -119,6 +126,12 @@ register(
     "handler",
     "loadbay.models.tasks.handler:HandlerTask",
     keys=("handler", "model_file", "install_requirements"),
+    new_keys={
+        "model_name": (Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")] | None, None),
+        "batch_size": (Annotated[int, Field(gt=0)] | None, None),
+        "max_batch_delay": (Annotated[int, Field(ge=0, le=86_400_000)] | None, None),
+    },
+    rules=_handler_rules,
     backends=("handler",),
     runs_users_code=True,
 )

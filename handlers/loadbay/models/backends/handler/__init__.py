@@ -83,9 +83,10 @@ class Handler(Backend):
         return Counter(module.weights)
 
     def facts(self, module: Any) -> dict[str, Any]:
-        described = module.files.described
+        described, delay = module.files.described, module.files.spec.task_keys.get("max_batch_delay")
         return {
             "batch_size": module.batch_size,
+            **({} if delay is None else {"max_batch_delay": delay}),
             "archive": described.get("modelName") or module.files.spec.name,
             "version": described.get("modelVersion") or "1.0",
         }

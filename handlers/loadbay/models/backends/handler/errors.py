@@ -14,6 +14,10 @@ def refusal_answer(error: BaseException) -> Answer | None:
         return None
     status = int(error.error_code) if is_status(error.error_code) else 500
     message = str(error.message).encode(errors="backslashreplace").decode()
-    content = {"code": status, "type": "InternalServerException", "message": message}
+    return stock_answer(status, message)
+
+
+def stock_answer(status: int, message: str, type_: str = "InternalServerException") -> Answer:
+    content = {"code": status, "type": type_, "message": message}
     body = orjson.dumps(content, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
     return Answer(body, status=status)

@@ -68,3 +68,7 @@ class Row(Request):
     @property
     def wants_explanation(self) -> bool:
         return self.message.headers.get("explain") == "True"
+
+    @property
+    def wants_description(self) -> bool:
+        return self.message.headers.get("describe") == "True"

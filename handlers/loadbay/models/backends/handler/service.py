@@ -35,13 +35,14 @@ class Unpacked:
         self.spec, self.folder = spec, folder
         self.described = model_section(read_manifest_file(folder))
         self._settings = read_settings(folder, self.described)
-        self.batch_size = 1 if spec.batch is False else max(1, self._settings.top_level("batchSize", 1))
+        batch_size = spec.task_keys.get("batch_size") or self._settings.top_level("batchSize", 1)
+        self.batch_size: int = 1 if spec.batch is False else max(1, batch_size)
 
     def setup(self, device: torch.device) -> Setup:
         server, handler = server_settings(), self.described["handler"]
         wants_cpu = not self.spec.device and self._settings.top_level("deviceType", "").lower() == "cpu"
         return Setup(
-            self.spec.name,
+            self.spec.task_keys.get("model_name") or self.spec.name,
             self.folder,
             handler,
             handler_module(handler),
