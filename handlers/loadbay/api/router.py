@@ -122,6 +122,11 @@ class Router:
             return self._predict_with_version(route, call)
         name = self._catalog.resolve(route)
         if is_handler(slot := self._models[name]):
+            if "sequences" in slot.facts and len(set(members(route, self._models))) > 1:
+                return name, bad_request(
+                    f"{name} sets `sequenceBatching`, and the split {route} would divide a sequence. "
+                    "Ask the model by its own name."
+                )
             return self._to_handler(name, call, "")
         if call.wants_explanation:
             return name, bad_request(f"{name} gives no explanations. Ask /predictions for its prediction.")
@@ -177,7 +182,10 @@ class Router:
 
     def _to_handler(self, name: str, call: Call, url_path: str, version: str | None = None) -> Routed:
         job = Job(name, as_row(call, url_path), version=version)
-        return name, Pending(job, stock_error if self._stock_errors else partial(_describe_error, call))
+        spec = self._models[name].spec
+        if self._stock_errors and spec:
+            return name, Pending(job, partial(stock_error, spec.task_keys.get("model_name") or name, version))
+        return name, Pending(job, partial(_describe_error, call))
 
 
 def _describe_error(call: Call, error: Exception) -> Answer:

@@ -2,7 +2,7 @@
 
 from loadbay.answer import Answer
 from loadbay.api.responses import error_response
-from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelCrashed
+from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelBusy, ModelCrashed
 from loadbay.host.telemetry.failure_log import log_failures
 from loadbay.models.backends.handler.errors import stock_answer
 
@@ -10,14 +10,20 @@ WORKER_DIED = stock_answer(500, "Worker died.")
 _BY_STATUS = {503: stock_answer(503, "Prediction failed"), 507: stock_answer(507, "Out of resources")}
 
 
-def stock_error(error: Exception) -> Answer:
+def stock_error(name: str, version: str | None, error: Exception) -> Answer:
     """An error that TorchServe has no words for keeps loadbay's."""
+    if isinstance(error, ModelBusy):
+        return queue_is_full(name, version)
     if isinstance(error, InferenceFailure):
         log_failures(error.failures)
         return _BY_STATUS.get(error.status, WORKER_DIED)
     if isinstance(error, ModelCrashed) or (isinstance(error, InferenceTimeout) and error.failures):
         return WORKER_DIED
     return error_response(error)
+
+
+def is_full_queue(answer: Answer) -> bool:
+    return answer.status == 503 and answer.body.endswith(b'exceeds maxSequenceJobQueueSize"\n}\n')
 
 
 def queue_is_full(name: str, version: str | None = None) -> Answer:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,6 +83,8 @@ class Engine:
             on_error=manager.blame.check_cuda,
             cpus=CpuShares(torch.get_num_threads()),
             limits_depth=not options.stock_errors,
+            restarted_at=time.monotonic() if options.is_restart else -math.inf,
+            has_siblings=lambda: bool(files.has_siblings()),
         )
         self._dispatcher = Dispatcher(queues)
         self._traffic.depths = self._dispatcher.depths

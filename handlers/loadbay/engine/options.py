@@ -37,6 +37,8 @@ class EngineOptions:
     """Existing handlers' errors are worded as TorchServe's, and the frontend alone applies `max_queue`."""
     expects_handlers: bool = False
     """Edits will add existing handlers, so a process to fork them from is kept ready."""
+    is_restart: bool = False
+    """It takes the place of a worker that has died."""
     state_dir: Path = field(default_factory=default_state_dir)
     """Unless the config names one."""
     owns_process: bool = False

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import time
 import uuid
 
@@ -13,6 +14,7 @@ from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.messages import Served
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.reports import Reports
+from tests.support.stateful import ID, START
 
 HANDLER = """
 import os, pathlib, time
@@ -157,3 +159,15 @@ def test_errors_are_worded_as_torchserves(deployment, tmp_path, order, status, m
     answer = deployment.answer(deployment.send("e", str(tmp_path / "never") if order == "hang" else order))
     expected = {"code": status, "type": "InternalServerException", "message": message}
     assert (answer.status, answer.body.decode()) == (status, json.dumps(expected, indent=2) + "\n")
+
+
+def test_no_sequence_moves_to_the_next_worker(deployment):
+    deployment.edit(f={"options": {"sequenceBatching": True, "sequenceMaxIdleMSec": 600_000}})
+    assert deployment.answer(deployment.send("f", headers={ID: "one"})).status == 200
+    refused = deployment.answer(deployment.send("f", headers={ID: "two"}, asked_as=("sums", "1.0")))
+    assert json.loads(refused.body)["message"].startswith('Model "sums" Version 1.0" has no worker')
+    [worker] = deployment.pool.ready_workers
+    os.kill(worker.pid, signal.SIGKILL)
+    deployment.wait(lambda: deployment.pool.supervisor.deaths)
+    assert deployment.answer(deployment.send("f", headers={ID: "one"})).status == 409
+    assert deployment.answer(deployment.send("f", headers={ID: "one", START: "true"})).status == 200

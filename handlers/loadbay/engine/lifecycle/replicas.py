@@ -127,11 +127,15 @@ class Replicas:
                     self._by_number = {n: one for n, one in self._by_number.items() if n != number}
                 replica.instance.close()
 
-    def keep_open(self, turn: int, holder: object) -> Replica | None:
-        """A running replica for work that spans several calls. It stays open until `let_close`."""
+    def keep_open(self, replica: Replica, holder: object) -> None:
+        """For work that spans several calls. Should it become surplus, it stays open until `let_close`."""
+        self._kept_open[holder] = replica
+
+    def keep_one_open(self, turn: int, holder: object) -> Replica | None:
+        """None if no replica is running."""
         with self._changed:
             if running := self.running:
-                self._kept_open[holder] = running[turn % len(running)]
+                self.keep_open(running[turn % len(running)], holder)
             return self._kept_open.get(holder)
 
     def let_close(self, holder: object) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from loadbay.answer import Answer
 from loadbay.api.stream import SkipsClass
@@ -21,9 +22,11 @@ from loadbay.failures import traceback_text
 from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelNotFound, NeverRan
 from loadbay.host.telemetry.trace import Trace, profiled
 from loadbay.model import BadRequest
+from loadbay.models.backends.handler.rows import Row
 
 if TYPE_CHECKING:
     from loadbay.api.job import Job, Outcome
+    from loadbay.engine.lifecycle.replicas import Replica
     from loadbay.engine.lifecycle.revision import Lease, Revision
     from loadbay.engine.lifecycle.store import ModelStore
     from loadbay.engine.scheduling.cpu_shares import CpuShares
@@ -51,6 +54,9 @@ class QueueContext:
     cpus: CpuShares
     limits_depth: bool = True
     """Whether the queues apply `max_queue`."""
+    restarted_at: float = -math.inf
+    """When this worker took the place of one that died."""
+    has_siblings: Callable[[], bool] = lambda: False
     runners: RunnerPool = field(default_factory=RunnerPool)
 
 
@@ -62,8 +68,13 @@ class Executor:
         context: QueueContext,
         finish: Callable[[Job, Outcome], None],
         on_stuck: Callable[[], None],
+        replica: Replica | None = None,
     ) -> None:
-        """`on_stuck` is called on another thread, when a call on this one has passed its timeout."""
+        """`on_stuck` is called on another thread, when a call on this one has passed its timeout.
+
+        With `replica`, no batch runs on any other.
+        """
+        self._replica = replica
         self._name, self._lane, self._context = name, lane, context
         self._finish, self._on_stuck = finish, on_stuck
         self._cpu_user = (name, lane)
@@ -122,7 +133,7 @@ class Executor:
 
     def _generating_on(self, lease: Lease) -> Generating:
         own = self._context.store.lease_on(lease.revision)
-        replica = lease.revision.replicas.keep_open(self._lane, own)
+        replica = lease.revision.replicas.keep_one_open(self._lane, own)
         if not replica:
             own.release()
             raise RevisionIsStuck(self._name)
@@ -144,6 +155,8 @@ class Executor:
                 context.on_error(revision)  # A class may have caught a CUDA error.
             elif isinstance(outcome, NeverRan) and call.replica.is_lost:
                 return
+            if self._replica and isinstance(outcome, Answer) and cast(Row, jobs[index].request).goes_on:
+                return
             # It may have come from mixed weights, or from a call that was cut short.
             if not (revision.was_overwritten() or call.has_timed_out):
                 self._finish(jobs[index], outcome)
@@ -156,7 +169,9 @@ class Executor:
                 self._finish(job, Answer(b""))  # Its client is told that the answer is too long.
             return job.outcome is None
 
-        with revision.calls.running(revision, partial(self._timed_out, jobs)) as call:
+        with revision.calls.running(revision, partial(self._timed_out, jobs), self._replica) as call:
+            if self._replica not in (None, call.replica):
+                return 0
             started, cpu_seconds = time.monotonic(), -time.thread_time()
             instance = call.replica.begin()
             threads = context.cpus.begin(self._cpu_user, revision.replicas.wanted)

@@ -10,8 +10,10 @@ from functools import partial
 
 from loadbay.api.job import Job, Outcome
 from loadbay.config import ModelSpec
+from loadbay.engine.lifecycle.revision import Revision
 from loadbay.engine.runtime.interruption import Interrupted
 from loadbay.engine.scheduling.executor import Executor, QueueContext
+from loadbay.engine.scheduling.pinned_queue import PinnedQueue, keeps_state
 from loadbay.engine.scheduling.runner_pool import Runner
 from loadbay.failures.request_errors import ModelBusy, ModelLoadFailure, ModelLoading
 from loadbay.host.telemetry.tags import about
@@ -49,6 +51,7 @@ class ModelQueue:
         """The jobs that wait or run."""
         self._waiting: deque[Job] = deque()
         self._lanes = [_Lane(0)]
+        self._pinned = PinnedQueue(name, context, self.finish, self._take_back)
         self._lock = threading.Lock()
         self._arrival = threading.Condition(self._lock)
         self._is_filling = False
@@ -149,6 +152,9 @@ class ModelQueue:
             self._refuse_waiting(unless_loading=executor.is_generating)
             return
         with lease:
+            if keeps_state(lease.revision):
+                self._pin_waiting(lease.revision)
+                return
             most = lease.revision.facts.get("batch_size", 1 if lane.takes_one else context.batch_size)
             delay = lease.revision.facts.get("max_batch_delay")
             jobs = self._fill_batch(lane, most, delay / 1000) if delay else self._take_batch(lane, most)
@@ -156,6 +162,21 @@ class ModelQueue:
                 return
             lane.takes_one = executor.serve(lease, jobs)
             self._run_again([job for job in jobs if job.outcome is None and not job.is_generating])
+
+    def _pin_waiting(self, revision: Revision) -> None:
+        store = self._context.store
+        if revision.is_stuck:  # It is about to be withdrawn.
+            store.wait_for(lambda: store[self._name].revision is not revision, self._context.patience)
+            return
+        with self._lock:  # So that a sequence's requests keep their order.
+            refused = self._pinned.add(revision, self._take(None))
+        for job, error in refused:
+            self.finish(job, error)
+
+    def _take_back(self, jobs: Sequence[Job]) -> None:
+        self._run_again(jobs)
+        with self._lock:
+            self._start()
 
     def _refuse_waiting(self, *, unless_loading: bool) -> None:
         slot = self._context.store[self._name]

@@ -10,7 +10,7 @@ from loadbay.api.call import Call, Done, Part
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.pending import event
 from loadbay.api.responses import error_response
-from loadbay.api.stock_errors import WORKER_DIED, queue_is_full
+from loadbay.api.stock_errors import WORKER_DIED, is_full_queue, queue_is_full
 from loadbay.api.traffic import NO_MODEL, Traffic
 from loadbay.failures import Failure, Kind, human_bytes
 from loadbay.failures.request_errors import (
@@ -97,6 +97,7 @@ class Pool:
         """
         model = self.named_model(call) or self._default_model()
         ticket = Ticket(call, model, self, client_timeout or self._patience)
+        ticket.asked_as = asked_as
         if refusal := self._refusal(ticket, max_waiting):
             done = _failed(ticket, refusal)
             if self.served.stock_errors:
@@ -185,6 +186,8 @@ class Pool:
     def _on_message(self, worker: WorkerProcess, message: Any) -> None:
         if isinstance(message, Done):
             if ticket := self._tickets.get(message.id):
+                if ticket.asked_as and is_full_queue(message.answer):  # Only the engine counts sequences.
+                    message = message._replace(answer=queue_is_full(*ticket.asked_as))
                 self._end(ticket, message)
         elif isinstance(message, Part):
             if ticket := self._tickets.get(message.id):

@@ -21,6 +21,7 @@ class Ticket:
         self.call, self.model, self._pool, self.patience = call, model, pool, patience
         self.size = len(call.body) + sum(len(one.content) for one in call.fields.values())
         self.arrived = self.read_at = time.monotonic()
+        self.asked_as: tuple[str, str | None] | None = None
         self.worker: WorkerProcess | None = None
         self.slot = self.sends = self.unsent_bytes = 0
         self._events: deque[Part | Done] = deque()

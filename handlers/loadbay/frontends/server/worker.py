@@ -212,6 +212,7 @@ def _options(
         envelope=served.envelope,
         stock_errors=served.stock_errors,
         expects_handlers=served.stock_errors,
+        is_restart=start.is_restart,
         owns_process=True,
         connection=connection.fileno(),
         launch=launch,

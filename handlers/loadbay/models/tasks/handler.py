@@ -24,10 +24,11 @@ class HandlerTask(Task):
     def inference(self, module: Any, inputs: list[Any]) -> list[Any]:
         rows = (Row.of(one if isinstance(one, Request) else Request(one)) for one in inputs)
         answers: list[Answer] = []
+        most = None if module.files.is_continuous else module.batch_size  # Its queue makes its batches.
         # BaseHandler describes, explains or predicts a whole batch, as its first row asks.
         kinds = groupby(rows, lambda row: (row.wants_description, row.wants_explanation))
         for (describes, _), alike in kinds:
-            while batch := list(islice(alike, 1 if describes else module.batch_size)):
+            while batch := list(islice(alike, 1 if describes else most)):
                 answers += module(batch)
         return [
             answer if isinstance(given, Row) else _content(answer)

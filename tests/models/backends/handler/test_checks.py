@@ -69,10 +69,10 @@ def found(archive, path="old.mar", more=""):
         ({}, {"runtime": "python2"}, "config_invalid", "python2"),
         ({}, {"runtime": "LSP"}, "config_invalid", "C++"),
         (
-            {"c.yaml": "sequenceBatching: true"},
+            {"c.yaml": "asyncCommunication: true"},
             {"configFile": "c.yaml"},
             "config_invalid",
-            "sequenceBatching",
+            "asyncCommunication",
         ),
         ({"c.yaml": "parallelType: TP"}, {"configFile": "c.yaml"}, "config_invalid", "ranks"),
         ({"multi_handler.py": "import loadbay"}, {"handler": "multi_handler.py"}, "artifact_format", "nest"),

@@ -87,6 +87,8 @@ class Handler(Backend):
         return {
             "batch_size": module.batch_size,
             **({} if delay is None else {"max_batch_delay": delay}),
+            **({"sequences": module.files.sequences} if module.files.sequences else {}),
+            **({"continuous_batching": True} if module.files.is_continuous else {}),
             "archive": described.get("modelName") or module.files.spec.name,
             "version": described.get("modelVersion") or "1.0",
         }

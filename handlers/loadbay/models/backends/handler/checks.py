@@ -35,8 +35,6 @@ from loadbay.models.backends.handler.server import installs_requirements
 _ON_ITS_OWN = "Register it with TorchServe as an archive of its own."
 # TorchServe's keys that change how its frontend calls a worker, and why one handler cannot have them.
 _NOT_HOSTED = {
-    "sequenceBatching": "the frontend must route each sequence to one worker",
-    "continuousBatching": "the frontend must send each request again until it ends",
     "asyncCommunication": "it needs a worker of another kind",
     "parallelType": "it needs ranks of its own",
 }
@@ -67,6 +65,7 @@ def _check_folder(spec: ModelSpec, folder: Path, hollow: set[Path]) -> Iterator[
         return
     settings = read_settings(folder, described)
     yield from _check_hosting(settings)
+    yield from _check_state(spec, settings)
     yield from _check_timeout(spec, settings)
     requirements = described.get("requirementsFile")
     if not requirements and spec.install_requirements and _is_file(folder / "requirements.txt"):
@@ -118,6 +117,24 @@ def _check_hosting(settings: Document) -> Iterator[Failure]:
         if is_set:
             message = f"It sets `{key}`, and so cannot share a worker: {reason}."
             yield Failure(Kind.CONFIG_INVALID, message, hint=_ON_ITS_OWN, where=settings.where(key))
+
+
+def _check_state(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
+    def refusal(key: str, problem: str, hint: str) -> Failure:
+        message = f"It sets `{key}`, {problem}."
+        return Failure(Kind.CONFIG_INVALID, message, hint=hint, where=settings.where(key))
+
+    for key in ("sequenceBatching", "continuousBatching"):
+        if settings.top_level(key, False) and not spec.wants_process:
+            yield refusal(key, "and so needs a process of its own", "Remove `isolate: false` from its entry.")
+    if not settings.top_level("sequenceBatching", False):
+        return
+    if (workers := spec.deployment.workers.count) > 1:
+        hint = "Set `minWorkers: 1` in the config, and give the model `replicas`."
+        yield refusal("sequenceBatching", f"and {workers} workers would split a sequence among them", hint)
+    if settings.top_level("sequenceMaxIdleMSec", 0) <= 0:
+        hint = "Add the milliseconds without a request after which a sequence ends."
+        yield refusal("sequenceBatching", "and has no `sequenceMaxIdleMSec`", hint)
 
 
 def _check_timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:

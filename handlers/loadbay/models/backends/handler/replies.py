@@ -17,6 +17,8 @@ class Reply:
     message: str
     answers: dict[str, Answer]
     """By request id."""
+    unfinished: set[str]
+    """The requests whose stopping criterion has not been met."""
 
 
 def read_reply(content: bytes) -> Reply:
@@ -28,11 +30,13 @@ def read_reply(content: bytes) -> Reply:
     def text() -> str:
         return stream.read(number()).decode()
 
-    reply = Reply(number(), text(), {})
+    reply = Reply(number(), text(), {}, set())
     while (length := number()) != _END_OF_LIST:
         request_id = stream.read(length).decode()
         media_type, status, phrase = text(), number(), text()
         headers = {text(): text() for _ in range(number())}
+        if headers.get("ts_stream_next") == "true":
+            reply.unfinished.add(request_id)
         body = stream.read(number())
         reply.answers[request_id] = checked(Answer(body, media_type, status, headers, phrase))
     return reply

@@ -56,6 +56,12 @@ class Row(Request):
         self.message = Message(request_id or str(uuid.uuid4()), headers, fields, decodes)
         self.send_part: Callable[[Answer], object] | None = None
         """Takes each part of a streamed answer. Without it, the answer comes whole."""
+        self.is_pinned = False
+        """Its queue takes care that it reaches the replica with its state."""
+        self.goes_on = False
+        """Under `continuousBatching`: its last answer was only a part, and it is to be sent again."""
+        self.answered_with: Mapping[str, str] = {}
+        """The headers of its last answer."""
 
     @classmethod
     def of(cls, request: Request) -> "Row":

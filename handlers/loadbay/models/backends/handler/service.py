@@ -22,6 +22,7 @@ from loadbay.models.backends.handler.folder import fill_folder, read_settings
 from loadbay.models.backends.handler.host import Raised, Setup
 from loadbay.models.backends.handler.replies import read_reply
 from loadbay.models.backends.handler.rows import Message, Row
+from loadbay.models.backends.handler.sequence_settings import sequence_limits
 from loadbay.models.backends.handler.server import server_settings
 
 Send = Callable[[bytes], None]
@@ -37,6 +38,8 @@ class Unpacked:
         self._settings = read_settings(folder, self.described)
         batch_size = spec.task_keys.get("batch_size") or self._settings.top_level("batchSize", 1)
         self.batch_size: int = 1 if spec.batch is False else max(1, batch_size)
+        self.sequences = sequence_limits(self._settings)
+        self.is_continuous: bool = self._settings.top_level("continuousBatching", False)
 
     def setup(self, device: torch.device) -> Setup:
         server, handler = server_settings(), self.described["handler"]
@@ -63,13 +66,22 @@ class HandlerService(ABC):
         self.files, self.batch_size = files, files.batch_size
 
     def __call__(self, rows: Sequence[Row]) -> list[Answer]:
-        parts = _Parts(rows)
+        files, parts = self.files, _Parts(rows)
+        if (files.sequences or files.is_continuous) and not all(row.is_pinned for row in rows):
+            key = "sequenceBatching" if files.sequences else "continuousBatching"
+            raise InferenceFailure(f"{files.spec.name} sets `{key}`, so no pipeline or warm-up can call it.")
         content, raised = self._predict([row.message for row in rows], parts.add)
         reply = read_reply(content)
         if raised:
             raise self._failure(raised, reply.status)
         if reply.status != HTTPStatus.OK:
             raise PredictionException(reply.message, reply.status)
+        for row in rows:
+            answer = reply.answers[row.message.id]
+            row.answered_with = answer.headers
+            if files.is_continuous and row.message.id in reply.unfinished and row.send_part:
+                row.send_part(answer)
+                row.goes_on, row.message = True, row.message._replace(fields={})
         return [parts.whole(row, reply.answers[row.message.id]) for row in rows]
 
     def close(self) -> None:  # noqa: B027 (a process is closed by whoever started it)
