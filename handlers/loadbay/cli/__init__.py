@@ -3,6 +3,7 @@
 import typer
 
 from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
+from loadbay.cli.torchserve_flags import ServeCommand
 
 app = typer.Typer(
     help="Many models in one worker, where a broken model fails alone.",
@@ -16,5 +17,5 @@ app.command()(explain.explain)
 app.command()(handler_path.handler)
 app.command()(init.init)
 app.command()(pack.pack)
-app.command()(serve.serve)
+app.command(cls=ServeCommand)(serve.serve)
 app.command()(status.status)

@@ -49,7 +49,10 @@ def serve(
     max_size: Annotated[int, _own(min=1, max=2047, help="The MiB of a request or an answer.")] = 32,
     logs: Annotated[Path | None, _own(help="The logs' folder, or - for the standard output.")] = None,
 ) -> None:
-    """Check a folder or an archive, then serve it until Ctrl-C."""
+    """Check a folder or an archive, then serve it until Ctrl-C.
+
+    In place of PATH it takes `torchserve`'s own arguments. `loadbay serve --start --help` lists them.
+    """
     with exit_on_error():
         if frontend is Frontend.TORCHSERVE:
             from loadbay.cli.under_torchserve import serve_under_torchserve

@@ -32,12 +32,14 @@ def read_call(request: HttpRequest, most_fields: int, *, guesses_type: bool = Tr
     if not _SET_BY_THE_SERVER.isdisjoint(request.headers):
         headers = {name: value for name, value in headers.items() if name.lower() not in _SET_BY_THE_SERVER}
     headers = {**headers, "explain": "False"}  # TorchServe gives handlers it with every prediction.
-    call = Call(new_call_id(), "", headers, body, may_stream=True)
+    call = Call(request.id or new_call_id(), "", headers, body, may_stream=True)
     if media_type == FORM_ENCODED and guesses_type and not _STARTS_AS_A_FORM.match(body):
         call.headers = {name: value for name, value in headers.items() if name.lower() != "content-type"}
         if _is_json(body):
             call.headers["Content-Type"] = "application/json"
     elif media_type == FORM_ENCODED:
+        if not guesses_type and b"=" not in body.rpartition(b"&")[2]:
+            body = body.rpartition(b"&")[0]  # TorchServe drops a last field that has no value.
         call.body, call.fields = b"", _by_name(_url_encoded(body, most_fields))
     elif media_type.startswith("multipart/"):
         call.body, call.fields = b"", _by_name(_multipart(request, most_fields))

@@ -20,6 +20,7 @@ log = logging.getLogger("loadbay")
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
+RawHeaders = list[tuple[bytes, bytes]]
 
 _WITHOUT_BODY = (204, 304)
 
@@ -36,6 +37,8 @@ class HttpRequest:
     body: bytes = b""
     client: str | None = None
     """The name of the key that it came with."""
+    id: str = ""
+    """Set where the reply names it."""
 
     @cached_property
     def query(self) -> Mapping[str, str]:
@@ -64,7 +67,7 @@ class Application:
         request = HttpRequest(scope["method"], path, scope["query_string"], sent, Headers(sent))
         result = await self._route(request, receive)
         if isinstance(result, Answer):
-            await _send_whole(result, send)
+            await _send_whole(result, self._headers(request, result), send)
             return
         connection = scope["connection"]
         connection.on_lost = result.cancel
@@ -72,9 +75,10 @@ class Application:
             if connection.transport.is_closing():
                 return
             event = await result.next_event()
+            headers = self._headers(request, event.answer)
             if isinstance(event, Done):
-                await _send_whole(event.answer, send)
-            elif not await _send_stream(event, result, send):
+                await _send_whole(event.answer, headers, send)
+            elif not await _send_stream(event, headers, result, send):
                 connection.transport.close()  # Only the lack of a last chunk can tell the client now.
                 connection.cycle.disconnected = True
         finally:
@@ -93,6 +97,10 @@ class Application:
         except Exception as error:
             log.error("loadbay: the frontend failed on a request%s", traceback_text(error))
             return error_answer(500, "InternalServerException", "The frontend failed. Its log says why.")
+
+    def _headers(self, request: HttpRequest, answer: Answer) -> RawHeaders:
+        """Called once for each reply, as it starts."""
+        return [(name.encode(), value.encode()) for name, value in answer.all_headers().items()]
 
     async def _read_body(self, request: HttpRequest, receive: Receive) -> bytes:
         self._refuse_if_too_large(int(request.headers.get("content-length", 0)))
@@ -120,20 +128,19 @@ class Application:
             raise Refusal(error_answer(413, "RequestTooLarge", message))
 
 
-def _head(answer: Answer, *more: tuple[bytes, bytes]) -> dict[str, Any]:
-    headers = [(name.encode(), value.encode()) for name, value in answer.all_headers().items()]
-    return {"type": "http.response.start", "status": answer.status, "headers": [*headers, *more]}
+def _head(answer: Answer, headers: RawHeaders) -> dict[str, Any]:
+    return {"type": "http.response.start", "status": answer.status, "headers": headers}
 
 
-async def _send_whole(answer: Answer, send: Send) -> None:
+async def _send_whole(answer: Answer, headers: RawHeaders, send: Send) -> None:
     body = b"" if answer.status in _WITHOUT_BODY else answer.body
-    await send(_head(answer, (b"content-length", b"%d" % len(body))))
+    await send(_head(answer, [*headers, (b"content-length", b"%d" % len(body))]))
     await send({"type": "http.response.body", "body": body})
 
 
-async def _send_stream(first: Part, ticket: Ticket, send: Send) -> bool:
+async def _send_stream(first: Part, headers: RawHeaders, ticket: Ticket, send: Send) -> bool:
     """False if the stream has failed, and has no way of its own to say so."""
-    await send(_head(first.answer))
+    await send(_head(first.answer, headers))
     event: Part | Done = first
     while isinstance(event, Part):
         await send({"type": "http.response.body", "body": event.answer.body, "more_body": True})

@@ -19,6 +19,7 @@ from loadbay.frontends.server.http import Application
 from loadbay.frontends.server.inference import InferenceApplication, InferenceRoutes
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
+from loadbay.frontends.server.managed_site import ManagedSite
 from loadbay.frontends.server.management import ManagementRoutes
 from loadbay.frontends.server.messages import Served
 from loadbay.frontends.server.pool import Pool
@@ -101,7 +102,11 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
         inference = InferenceApplication(access.guard, InferenceRoutes(site, access, limits), limits)
         for name, listener, application in [
             ("inference", options.inference, inference),
-            ("management", options.management, Application(access.guard, ManagementRoutes(site), limits)),
+            (
+                "management",
+                options.management,
+                Application(access.guard, ManagementRoutes(ManagedSite(site)), limits),
+            ),
             ("metrics", options.metrics, Application(access.guard, MetricsRoutes(site), limits)),
         ]:
             log.info("loadbay: the %s API is at %s", name, options.url(listener))

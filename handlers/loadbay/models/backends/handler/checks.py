@@ -147,14 +147,14 @@ def _check_timeout(spec: ModelSpec, settings: Document) -> Iterator[Failure]:
 
 def _check_entry_point(handler: str, source: Source, folder: Path) -> Iterator[Failure]:
     module = handler_module(handler)
-    if _runs_loadbay(module, source, folder):
+    if runs_loadbay(module, source, folder):
         message = "It is a loadbay archive itself, and archives do not nest."
         yield Failure(Kind.ARTIFACT_FORMAT, message, hint="Add its models to this config instead.")
     elif (problem := entry_point_problem(handler, source)) and not changes_at_run_time(source):
         yield Failure(Kind.CONFIG_INVALID, problem, where=f"{module}.py")
 
 
-def _runs_loadbay(module: str, source: Source, folder: Path) -> bool:
+def runs_loadbay(module: str, source: Source, folder: Path) -> bool:
     """Other people's handlers are called `multi_handler.py` and `MultiModelHandler` too."""
     if module != "multi_handler" and "MultiModelHandler" not in source.names:
         return False
