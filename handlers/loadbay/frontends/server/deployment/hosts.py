@@ -118,7 +118,7 @@ class SharedEngine:
         await self.pool.apply_edits()
 
     def _write(self) -> None:
-        # As under TorchServe, a request waits for as long as its client does. Each entry has its own timeouts.
+        # As under TorchServe, a request waits as long as its client does. Entries have their own timeouts.
         config = {"responseTimeout": _DAY, "models": self._entries}
         write_whole(self._folder / CONFIG_NAME, yaml.safe_dump(config, sort_keys=False).encode())
 
