@@ -21,7 +21,8 @@ class Entry:
         return f"{self.name} {self.variant}".strip()
 
     def contender(self, models: list[Served], **changes) -> Contender:
-        return SERVERS[self.name.partition("-")[0]](models, replace(self.settings, **changes))
+        server = SERVERS.get(self.name) or SERVERS[self.name.partition("-")[0]]
+        return server(models, replace(self.settings, **changes))
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,22 @@ _BASE = "/predictions/zoo/1.0"
 
 class TorchServe(Contender):
     is_jvm = True
+    program: tuple[str, ...] = ("torchserve",)
 
     def command(self, home: Path, archives: list[str]) -> list:
         ports = "".join(f"{key}={value}\n" for key, value in self.ports.properties().items())
         shipped, settings = ROOT / "configs/config.properties", home / "config.properties"
         settings.write_text(f"{shipped.read_text()}\n{ports}")  # A key's last value counts.
-        command = ["torchserve", "--start", "--foreground", "--no-config-snapshots", "--disable-token-auth"]
+        command = [*self.program, "--start", "--foreground", "--no-config-snapshots", "--disable-token-auth"]
         command += ["--ts-config", settings, "--log-config", ROOT / "configs/log4j2.xml"]
         return [*command, "--model-store", home / "store", "--models", *archives]
+
+    def handlers_folder(self) -> Path:
+        """For the Python path. Else the workers would import whichever loadbay is installed."""
+        handlers = (ROOT / self.settings.checkout / "handlers").resolve()
+        if not (handlers / "loadbay").is_dir():
+            raise FileNotFoundError(f"{self.settings.checkout} is not a checkout of loadbay.")
+        return handlers
 
     def frontend_keys(self) -> dict:
         workers = dict.fromkeys(["minWorkers", "maxWorkers"], self.settings.workers)
@@ -65,11 +73,7 @@ class Loadbay(TorchServe):
         return self.command(home, ["zoo=zoo"])
 
     def python_path(self):
-        """Else the workers would import whichever loadbay is installed."""
-        handlers = (ROOT / self.settings.checkout / "handlers").resolve()
-        if not (handlers / "loadbay").is_dir():
-            raise FileNotFoundError(f"{self.settings.checkout} is not a checkout of loadbay.")
-        return [handlers, *super().python_path()]
+        return [self.handlers_folder(), *super().python_path()]
 
     def request(self, model, payload):
         return self.post(f"{_BASE}/{model.name}", payload)
@@ -137,3 +141,13 @@ class Stock(TorchServe):
         described = [self.get(f"/models/{one.name}", self.ports.management).json()[0] for one in self.models]
         states = [worker["status"] for model in described for worker in model["workers"]]
         return states == ["READY"] * self.settings.workers * len(self.models)
+
+
+class LoadbayStart(Stock):
+    """Stock's deployment, with `loadbay serve` in place of the word `torchserve`."""
+
+    is_jvm = False
+    program = ("loadbay", "serve")
+
+    def python_path(self):
+        return [self.handlers_folder(), *super().python_path()]

@@ -8,7 +8,7 @@ from benchmarks.rows.lazy_models import budget, scaling
 from benchmarks.rows.llm import llm
 from benchmarks.rows.neighbours import neighbours
 from benchmarks.rows.releases import releases
-from benchmarks.rows.speed import bfloat16, mixed, tiny
+from benchmarks.rows.speed import bfloat16, handler, mixed, tiny
 
 ROWS = {
     row.__name__: row
@@ -18,6 +18,7 @@ ROWS = {
         crash,
         evictions,
         tiny,
+        handler,
         frontends,
         workers,
         large,

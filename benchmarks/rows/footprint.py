@@ -31,13 +31,16 @@ def small(plan: Plan) -> Result:
 
 def archives(plan: Plan) -> Result:
     """12 small existing archives"""
-    servers = {"loadbay": replace(CONTINUOUS, threads=1), "stock": Settings()}
+    servers = {"loadbay": replace(CONTINUOUS, threads=1), "loadbay-start": Settings(), "stock": Settings()}
     result = _memory_and_start(plan, servers, workloads.existing())
     for label, models in result.remarks.items():
         if shared := [name for name, entry in models.items() if not entry["isolated"]]:
             raise RuntimeError(f"Under {label}, these have no process of their own: {', '.join(shared)}.")
-    for measure, target in ((MEMORY, 0.3), (START, 0.35)):
-        result.compare(measure, *(result.best(measure, name, pick=min) for name in servers), at_most=target)
+    targets = {"loadbay": {MEMORY: 0.3, START: 0.35}, "loadbay-start": {MEMORY: 0.25, START: None}}
+    for name, by_measure in targets.items():
+        for measure, target in by_measure.items():
+            ours, stock = (result.best(measure, one, pick=min) for one in (name, "stock"))
+            result.compare(measure, ours, stock, at_most=target)
     return result
 
 

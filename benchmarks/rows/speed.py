@@ -50,6 +50,16 @@ def tiny(plan: Plan) -> Result:
     return result
 
 
+def handler(plan: Plan) -> Result:
+    """An existing handler on a tiny model"""
+    contenders = {"loadbay-start": TINY["stock"], "stock": TINY["stock"]}
+    result = _race(plan, plan.entries(contenders), workloads.tiny(), jvm_warm_up=3)
+    ours, stock = (result.best(RATE, name) for name in contenders)
+    result.compare(RATE, ours, stock, at_least=1.0)
+    result.compare(P99, ours, stock)
+    return result
+
+
 def mixed(plan: Plan) -> Result:
     """The demo's models, float32"""
     tuned = {f"{name}-optimize": replace(MIXED[name], optimize=True) for name in ("loadbay", "mlserver")}
