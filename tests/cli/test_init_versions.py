@@ -43,7 +43,7 @@ SNAPSHOTS = {
         ({"config.properties": LISTED}, "1.9", "first in the `load_models`"),
         ({"config.properties": LISTED + block("1.0")}, "1.0", "began with 1.9"),
         ({"config.properties": block("1.9") + snapshot("1.0")}, "1.0", "`model_snapshot`"),
-        ({"config.properties": block("1.9"), **SNAPSHOTS}, "1.0", "last snapshot"),
+        ({"config.properties": block("1.9"), **SNAPSHOTS}, "1.0", "-snapshot.cfg"),
         ({"named": block("1.9"), "config.properties": block("1.0"), **SNAPSHOTS}, "1.9", "in named"),
     ],
 )

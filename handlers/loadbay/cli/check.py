@@ -1,4 +1,4 @@
-"""`loadbay check`: every problem of a folder, config or archive, and its memory plan."""
+"""`loadbay check`: every problem of a folder, config, archive or deployment, and its memory plan."""
 
 import gc
 import json
@@ -7,8 +7,16 @@ from typing import Annotated
 
 import typer
 
-from loadbay.checks.offline import examine
+from loadbay.checks.offline import LoadCheck, examine
+from loadbay.cli.deployment_check import deployment_facts, examine_deployment, show_deployment
 from loadbay.cli.display import exit_on_error, out, show_failures
+from loadbay.cli.existing_deployment import (
+    Models,
+    ModelStore,
+    is_properties,
+    read_deployment,
+    refuse_stray_flags,
+)
 from loadbay.cli.json_schema import json_schema
 from loadbay.cli.plan_table import show_plan
 from loadbay.cli.serve import Frontend
@@ -27,7 +35,10 @@ def check(
     path: Annotated[
         Path,
         typer.Argument(
-            metavar="PATH", exists=True, readable=False, help="A folder, config, .mar or .tar.gz."
+            metavar="PATH",
+            exists=True,
+            readable=False,
+            help="A folder, config, archive or config.properties.",
         ),
     ],
     load: Annotated[
@@ -36,6 +47,8 @@ def check(
     frontend: Annotated[
         Frontend, typer.Option(case_sensitive=False, help="The server whose workers and memory to plan for.")
     ] = Frontend.TORCHSERVE,
+    model_store: ModelStore = None,
+    models: Models = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     schema: Annotated[
         bool,
@@ -47,17 +60,24 @@ def check(
     """Report every problem that can be found without serving, and the memory plan."""
     gc.freeze()  # Otherwise each collection, and the exit, would scan every imported object.
     server = TorchServe() if frontend is Frontend.TORCHSERVE else OwnServer()
-    with exit_on_error():
-        if load:
-            from loadbay.cli.load_check import load_each  # most checks never need it
+    load_check: LoadCheck | None = None
+    if load:
+        from loadbay.cli.load_check import load_each  # most checks never need it
 
-            result = examine(path, server, load_each)
+        load_check = load_each
+    with exit_on_error():
+        deployment = read_deployment(path, model_store, models) if is_properties(path) else None
+        if deployment:
+            result = examine_deployment(deployment, load_check)
         else:
-            result = examine(path, server)
+            refuse_stray_flags(model_store, models)
+            result = examine(path, server, load_check)
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
+        print(json.dumps(result.to_dict() | (deployment_facts(deployment) if deployment else {}), indent=2))
     else:
         show_failures(result.failures)
+        if deployment:
+            show_deployment(deployment)
         if result.plan.to_dict()["models"]:
             show_plan(result.plan)
         count = len(errors(result.failures))

@@ -1,11 +1,12 @@
 """Which version of an archive is the default, in the TorchServe deployment of this folder."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from loadbay.host.properties import default_properties, json_section, read_properties, server_text
+from loadbay.failures import LoadError
+from loadbay.frontends.server.deployment.properties import Flags, resolve
+from loadbay.host.properties import json_section
 
 
 def default_version(name: str, files: Mapping[Path, str]) -> tuple[str, str]:
@@ -19,17 +20,17 @@ def default_version(name: str, files: Mapping[Path, str]) -> tuple[str, str]:
 
 def _stated(name: str, files: Mapping[Path, str]) -> Iterator[tuple[str, str]]:
     """Each stated default and its reason. A snapshot's comes first, since `set-default` changes it."""
-    properties, source = default_properties(), os.environ.get("TS_CONFIG_FILE", "config.properties")
-    snapshots = Path(os.environ.get("LOG_LOCATION", "logs"), "config").glob("*.cfg")
-    if "TS_CONFIG_FILE" not in os.environ and (last := max(snapshots, default=None)):
-        for version in _marked(read_properties(last).get("model_snapshot"), "models", name):
-            yield version, f"the default in TorchServe's last snapshot, {last}"
-    for version in _marked(properties.get("model_snapshot"), "models", name):
+    try:
+        settings = resolve(Flags())
+    except LoadError:
+        return
+    source = settings.file
+    for version in _marked(settings.text("model_snapshot"), "models", name):
         yield version, f"the default in the `model_snapshot` of {source}"
     by_file_name = {path.name: version for path, version in files.items()}
-    listed = [re.split("[=/]", one)[-1].strip() for one in server_text(properties, "load_models").split(",")]
+    listed = [re.split("[=/]", one)[-1].strip() for one in settings.text("load_models").split(",")]
     loaded = [by_file_name[one] for one in listed if one in by_file_name]
-    for version in _marked(properties.get("models"), name):
+    for version in _marked(settings.text("models"), name):
         reason = f"the `defaultVersion` in {source}"
         if loaded and loaded[0] != version:
             reason += f". TorchServe ignores that key, and began with {loaded[0]}, the first in `load_models`"

@@ -4,23 +4,35 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, count
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated
 
 import typer
 import yaml
 
 from loadbay.cli.default_versions import default_version
-from loadbay.cli.display import exit_on_error, out
-from loadbay.cli.names import plain_name
+from loadbay.cli.display import err, exit_on_error, out, show_failures
+from loadbay.cli.existing_deployment import (
+    ExistingDeployment,
+    Models,
+    ModelStore,
+    entry_keys,
+    entry_name,
+    is_properties,
+    read_deployment,
+    refuse_stray_flags,
+)
+from loadbay.cli.names import plain_name, unique_names
 from loadbay.cli.programs import ToolError
 from loadbay.config import CONFIG_NAME, ModelSpec
 from loadbay.config.document import Document
+from loadbay.failures import errors
 from loadbay.failures.wording import printable
 from loadbay.files.formats.identify import Format, identify
 from loadbay.files.huggingface.download import described_at
 from loadbay.files.huggingface.hub import is_hub_name
+from loadbay.frontends.server.deployment.properties import KEYS
 from loadbay.models.backends.handler.folder import describe_archive, is_archive
 from loadbay.models.backends.registry import matching_backend
 from loadbay.models.specs import implied_task
@@ -29,7 +41,7 @@ from loadbay.models.tasks.registry import TASKS
 _HEAD = """\
 minWorkers: 1
 maxWorkers: 1  # Without this, TorchServe ignores minWorkers and starts a worker per vCPU.
-batchSize: 8  # The most requests that the worker takes at once. Different models run side by side.
+batchSize: {batch_size}  # The most requests that the worker takes at once. Different models run side by side.
 maxBatchDelay: 1  # How many milliseconds it waits to fill a batch. TorchServe's default is 100.
 
 loadbay:
@@ -46,6 +58,17 @@ _NEEDS_A_TASK = """\
     # class: my_models:MyModel  # If transformers has no pipeline for the model.
 """
 _TIMEOUT = "    timeout: {}  # The archive's own responseTimeout.\n"
+_BATCH_SIZE = 8
+_CARRIED_OVER = {
+    "model_store",
+    "load_models",
+    "models",
+    "model_snapshot",
+    "install_py_dep_per_model",
+    "default_workers_per_model",
+    "default_response_timeout",
+    "default_startup_timeout",
+}
 _UNUSABLE = {Format.EMPTY, Format.TRUNCATED, Format.LFS_POINTER}
 
 
@@ -59,23 +82,35 @@ class _Entry:
     warning: str = ""
     version: str = ""
     """An archive's own version."""
+    batch_size: int = 1
 
 
 def init(
     files: Annotated[
         list[Path],
-        typer.Argument(metavar="FILE...", help="Model files, folders, TorchServe archives or hub names."),
+        typer.Argument(
+            metavar="FILE...", help="Model files, folders, archives, hub names or a config.properties."
+        ),
     ],
     force: Annotated[bool, typer.Option("--force", help=f"Replace an existing {CONFIG_NAME}.")] = False,
+    model_store: ModelStore = None,
+    models: Models = None,
 ) -> None:
     """Write a commented model-config.yaml for these models, in the current folder."""
     config = Path(CONFIG_NAME)
     with exit_on_error():
-        formats = dict(map(_identified, files))
-        if faults := [f"{path} is {found.value}." for path, found in formats.items() if found in _UNUSABLE]:
-            raise ToolError("\n".join([*faults, "Nothing was written."]))
-        entries = _named_by_version([_entry(path, found) for path, found in formats.items()])
-        text = _HEAD + "".join(_lines(entries))
+        if len(files) == 1 and is_properties(files[0]):
+            deployment = read_deployment(files[0], model_store, models)
+            entries, notes = _from_deployment(deployment), list(_left_behind(deployment))
+        elif any(map(is_properties, files)):
+            raise typer.BadParameter("give a config.properties alone.", param_hint="FILE...")
+        else:
+            refuse_stray_flags(model_store, models)
+            entries, notes = _from_files(files), []
+            if any(entry.version for entry in entries) and Path("config.properties").is_file():
+                notes = ["To keep the batch sizes and workers of config.properties, give that file instead."]
+        batch_size = max(_BATCH_SIZE, *(entry.batch_size for entry in entries))
+        text = _HEAD.format(batch_size=batch_size) + "".join(_lines(entries))
         try:
             with config.open("w" if force else "x", encoding="utf-8") as file:
                 file.write(text)
@@ -86,6 +121,43 @@ def init(
     for entry in entries:
         if entry.warning:
             out.print(f"{printable(str(entry.path))} {printable(entry.warning)}", style="yellow")
+    for note in notes:
+        out.print(printable(note), style="yellow")
+
+
+def _from_files(files: list[Path]) -> list[_Entry]:
+    formats = dict(map(_identified, files))
+    if faults := [f"{path} is {found.value}." for path, found in formats.items() if found in _UNUSABLE]:
+        raise ToolError("\n".join([*faults, "Nothing was written."]))
+    return _named_by_version([_entry(path, found) for path, found in formats.items()])
+
+
+def _from_deployment(deployment: ExistingDeployment) -> list[_Entry]:
+    show_failures(deployment.failures, err)
+    if errors(deployment.failures):
+        raise ToolError("Nothing was written.")
+    entries = []
+    # Defaults come first, so that no other version's name can take theirs.
+    for model in sorted(deployment.models, key=lambda model: not model.is_default):
+        if not model.is_loadbay:
+            keys = indent(yaml.safe_dump(entry_keys(model, deployment.settings), sort_keys=False), "    ")
+            path, size = _as_configured(model.path), model.tuning.batch_size
+            entries.append(_Entry(path, entry_name(model), keys, batch_size=size))
+    if not entries:
+        raise ToolError(
+            "It starts no archive with a handler of its own. If your command has --models, give it too."
+        )
+    return entries
+
+
+def _left_behind(deployment: ExistingDeployment) -> Iterator[str]:
+    for model in deployment.models:
+        if model.is_loadbay:
+            yield f"{model.url} was left out, since loadbay packed it. Copy the entries of its own config."
+    keys = [key for key in deployment.settings.properties if key in KEYS and key not in _CARRIED_OVER]
+    if keys:
+        yield f"A config has no place for {', '.join(keys)}. `loadbay serve --start` reads them from the file."
+    yield from deployment.surprises()
 
 
 def _identified(file: Path) -> tuple[Path, Format]:
@@ -158,11 +230,7 @@ def _named_by_version(entries: list[_Entry]) -> list[_Entry]:
 
 
 def _lines(entries: list[_Entry]) -> Iterator[str]:
-    taken = {"v1"}
-    for entry in entries:
-        stem = plain_name(entry.name)
-        name = next(one for one in chain([stem], (f"{stem}-{n}" for n in count(2))) if one not in taken)
-        taken.add(name)
+    for name, entry in zip(unique_names(one.name for one in entries), entries, strict=True):
         yield f"  {_scalar(name)}:\n    path: {_scalar(str(entry.path))}\n{entry.keys}"
 
 
