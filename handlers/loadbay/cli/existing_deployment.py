@@ -53,7 +53,7 @@ class ExistingDeployment:
             block = json_section(settings.text("models"), model.name, model.version) or {}
             if str(block.get("defaultVersion")).lower() == "true" and not model.is_default:
                 yield (
-                    f"{model.name} {model.version} has `defaultVersion`, which TorchServe ignores in `models`. "
+                    f"{model.name} {model.version} has `defaultVersion`, which TorchServe ignores there. "
                     "The default is the first version in `load_models`."
                 )
         if snapshot := newest_snapshot(settings.logs):

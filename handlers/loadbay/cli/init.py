@@ -156,7 +156,7 @@ def _left_behind(deployment: ExistingDeployment) -> Iterator[str]:
             yield f"{model.url} was left out, since loadbay packed it. Copy the entries of its own config."
     keys = [key for key in deployment.settings.properties if key in KEYS and key not in _CARRIED_OVER]
     if keys:
-        yield f"A config has no place for {', '.join(keys)}. `loadbay serve --start` reads them from the file."
+        yield f"A config has no place for {', '.join(keys)}. `loadbay serve --start` takes the file whole."
     yield from deployment.surprises()
 
 
