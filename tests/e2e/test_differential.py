@@ -18,7 +18,9 @@ def handle(rows, context):
         {
             "model": [context.model_name, context.manifest["model"]["modelVersion"]],
             "batch_size": context.system_properties["batch_size"],
-            "headers": [context.get_request_header(index, name) for name in ("explain", "url_path")],
+            "explain": context.get_request_header(index, "explain"),
+            # On the older routes TorchServe leaves it out, and loadbay gives "": see docs/migrating.md.
+            "url_path": context.get_request_header(index, "url_path") or "",
             "row": {key: repr(value) for key, value in row.items()},
         }
         for index, row in enumerate(rows)
