@@ -35,7 +35,7 @@ def fetch_reports(ports: Ports, key: str | None = None) -> dict[str, dict[str, A
     models = f"http://{LOOPBACK}:{ports.management}/models"
     get = partial(_get, key=read_key(key, "management"))
     try:
-        names = [model["modelName"] for model in get(models)["models"]]
+        names = [model["modelName"] for model in get(models)["models"] if "archive" not in model]
         titles = [f"{name}/{one['modelVersion']}" for name in names for one in get(f"{models}/{name}/all")]
     except (KeyError, TypeError):
         raise ToolError(f"{models} is not a management API. Give the archive's URL.") from None

@@ -161,6 +161,29 @@ def test_a_version_is_registered_scaled_made_the_default_and_unregistered(server
     assert said(manage("GET", "models/m")) == (404, "ModelNotFoundException")
 
 
+def test_changes_to_other_versions_lose_no_request(server):
+    def ask_until_done():
+        statuses = set()
+        while not done.wait(0.01):
+            statuses.add(server.infer("predictions/echo/1.0").status_code)
+        return statuses
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(ask_until_done)
+        try:
+            for _ in range(2):
+                assert server.manage("POST", "models?url=echo2.mar").ok
+                assert server.manage("PUT", "models/echo/1.0?min_worker=2&synchronous=true").ok
+                assert server.manage("PUT", "models/echo/1.0?min_worker=1").ok
+                assert server.manage("POST", "models?url=narrow.mar&model_name=brief&synchronous=false").ok
+                assert server.manage("DELETE", "models/echo/2.0").ok
+                assert server.manage("DELETE", "models/brief").ok
+        finally:
+            done.set()
+    assert traffic.result() == {200}
+
+
 def test_a_registration_may_name_a_handler_and_a_batch(server):
     assert server.manage("POST", "models?url=echo.mar&model_name=o&handler=handler:other").ok
     assert server.infer("predictions/o").text == "other"

@@ -244,3 +244,21 @@ def test_a_faulty_keys_file_is_refused_without_quoting_a_key(archive, text):
 def test_a_key_is_the_text_that_was_typed(archive, key):
     keys = Keys(file=archive.write("keys.yaml", f"\ufeffweb:\r\n\r\n  key: {key}\r\n".encode()))
     assert keys.client_of(key) == "web"
+
+
+def test_the_management_api_lists_and_describes_the_archive_and_its_models(guarded):
+    def get(route):
+        return guarded.ask(f"{guarded.management}/{route}", headers={"Authorization": f"Bearer {KEY}"})
+
+    archive, *models = get("models").json()["models"]
+    assert {
+        "modelName": "double",
+        "modelUrl": archive["modelName"],
+        "archive": archive["modelName"],
+    } in models
+    assert (
+        "double"
+        in get(f"models/{archive['modelName']}?customized=true").json()[0]["customizedMetadata"]["models"]
+    )
+    assert get("models/double?customized=true").json()[0]["customizedMetadata"]["state"] == "ready"
+    assert get("models/absent").json()["type"] == "ModelNotFoundException"

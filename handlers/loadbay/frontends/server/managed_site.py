@@ -14,9 +14,14 @@ class ManagedSite:
         self._site, self._pool, self._served = site, site.pool, site.pool.served
 
     async def list_models(self, limit: int = 100, offset: int = 0) -> dict[str, Any]:
-        """The archive comes first. A model's URL is the archive's."""
-        names = dict.fromkeys([self._served.name, *sorted(self._pool.listing.models)])
-        return page_of([(name, self._served.name) for name in names], limit, offset)
+        """The archive comes first. Each of its models names it, so that a client can tell them apart."""
+        archive = self._served.name
+        names = dict.fromkeys([archive, *sorted(self._pool.listing.models)])
+        page = page_of([(name, archive) for name in names], limit, offset)
+        for model in page["models"]:
+            if model["modelName"] != archive:
+                model["archive"] = archive
+        return page
 
     async def describe(
         self,

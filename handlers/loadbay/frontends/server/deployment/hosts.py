@@ -14,7 +14,6 @@ from loadbay.api.call import Call
 from loadbay.checks.manifest import read_manifest
 from loadbay.config import CONFIG_NAME
 from loadbay.failures import Failure, Kind
-from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.frontends.server.deployment.model_store import Archive
 from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registration import Tuning
@@ -41,7 +40,8 @@ class Host(Protocol):
     async def resize(self, count: int) -> Failures:
         """Returns once that many workers can answer, or with the reasons why they cannot."""
 
-    def submit(self, call: Call, url_path: str) -> Answer | Ticket: ...
+    def submit(self, call: Call, url_path: str, patience: float | None) -> Answer | Ticket:
+        """`patience` is for how many seconds it may wait to run."""
 
     def depth(self) -> int:
         """Its requests that wait or run."""
@@ -57,11 +57,6 @@ class Host(Protocol):
 class DeploymentPool(Pool):
     def depth(self, model: str | None = None) -> int:
         return self._depths[model] if model else len(self._tickets)
-
-    def expire_call(self, call_id: str, seconds: float) -> None:
-        ticket = self._tickets.get(call_id)
-        if ticket and not ticket.has_run:
-            self._fail(ticket, InferenceTimeout(f"It waited {seconds:g} s, and did not run."))
 
 
 class SharedEngine:
@@ -159,20 +154,23 @@ class Entry:
     def _outcome(self, count: int) -> Failures | None:
         if not count:
             return []
+        listed = self._pool.listing.models.get(self._name)
+        if not listed or listed.state == "loading":  # This costs less than reading the report.
+            return None
         report = self.site.reports.report()
         facts = report["models"].get(self._name, {})
         errors = [one for one in facts.get("failures", ()) if one["severity"] == "error"]
         if facts.get("state") == "failed":
             return list(facts["failures"])
-        if facts.get("state") != "ready" or self._name not in self._pool.listing.models:
+        if facts.get("state") != "ready":
             return None
         if "replica_pids" not in facts or len(facts["replica_pids"]) == count:
             return []
         return errors or None
 
-    def submit(self, call: Call, url_path: str) -> Answer | Ticket:
+    def submit(self, call: Call, url_path: str, patience: float | None) -> Answer | Ticket:
         call.route = f"{self._name}/{self._version}/{url_path}" if url_path else self._name
-        return self._pool.submit(call)
+        return self._pool.submit(call, client_timeout=patience)
 
     def depth(self) -> int:
         return self._pool.depth(self._name)
@@ -212,7 +210,8 @@ class OwnPool:
             await asyncio.sleep(POLL_SECONDS)
         return []
 
-    def submit(self, call: Call, url_path: str) -> Answer | Ticket:
+    def submit(self, call: Call, url_path: str, patience: float | None) -> Answer | Ticket:
+        """Its pool reads `clientTimeoutInMills` itself."""
         call.route = url_path
         if call.headers.get("describe") == "True":
             call.route = "_status"

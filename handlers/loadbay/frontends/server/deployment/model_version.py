@@ -6,13 +6,16 @@ import time
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+
+import orjson
 
 from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Call
+from loadbay.api.stock_errors import queue_is_full
 from loadbay.frontends.server.deployment.errors import ApiError
 from loadbay.frontends.server.deployment.fetching import file_name, is_url
-from loadbay.frontends.server.deployment.hosts import POLL_SECONDS, DeploymentPool, Failures, Host
+from loadbay.frontends.server.deployment.hosts import POLL_SECONDS, Failures, Host
 from loadbay.frontends.server.deployment.model_store import Archive
 from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registration import SNAPSHOT_KEYS, Registration, Tuning
@@ -95,12 +98,7 @@ class ModelVersion:
             patience -= time.monotonic() - arrived
             if not self.workers and not self.host.pids():
                 raise self._unavailable(named_version)
-        result = self.host.submit(call, url_path)
-        if self._client_timeout and isinstance(result, Ticket):
-            pool = cast(DeploymentPool, self.host.site.pool)
-            timer = asyncio.get_running_loop().call_later
-            timer(max(0, patience), pool.expire_call, call.id, self._client_timeout)
-        return result
+        return self.host.submit(call, url_path, max(patience, 0.001) if self._client_timeout else None)
 
     def _is_full(self) -> bool:
         if self.archive.is_loadbay and self._is_open.is_set():
@@ -114,13 +112,8 @@ class ModelVersion:
         return self.workers * max(1, self.tuning.batch_size) if self._is_open.is_set() else 0
 
     def _unavailable(self, named_version: str | None) -> ApiError:
-        subject = f'{self.name}" Version {named_version}' if named_version else self.name
-        message = (
-            f'Model "{subject}" has no worker to serve inference request. Please use scale workers API to '
-            "add workers. If this is a sequence inference, please check if it is closed, or expired; or "
-            "exceeds maxSequenceJobQueueSize"
-        )
-        return ApiError(503, "ServiceUnavailableException", message)
+        error = orjson.loads(queue_is_full(self.name, named_version).body)
+        return ApiError(error["code"], error["type"], error["message"])
 
     def is_healthy(self) -> bool:
         """As under TorchServe, it is until it has failed for `maxRetryTimeoutInSec`."""
