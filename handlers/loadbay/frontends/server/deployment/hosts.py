@@ -66,6 +66,7 @@ class SharedEngine:
         self._folder, self._limits, self._log_file = folder, limits, log_file
         self._entries: dict[str, Mapping[str, Any]] = {}
         self._names: set[str] = set()
+        self.gpus = settings.gpus
         metrics_config = settings.path("metrics_config")
         self._served = Served(
             folder,
@@ -132,6 +133,10 @@ class Entry:
             "load_timeout": min(max(1, tuning.startup_timeout), _DAY),
             "max_queue": SLOTS,  # The registry bounds the queue, by the number of workers.
         }
+        listed = archive.gpu_ids(engine.gpus)
+        # Replicas take either every GPU in turn, or one. They must not take one that the list leaves out.
+        if 0 < len(set(listed)) < engine.gpus and archive.config.top_level("deviceType", "").lower() != "cpu":
+            self._keys["device"] = f"cuda:{listed[0]}"
 
     async def resize(self, count: int) -> Failures:
         deaths = self._pool.supervisor.deaths

@@ -30,6 +30,11 @@ class Archive:
     """Its own YAML file."""
     is_loadbay: bool
 
+    def gpu_ids(self, gpus: int) -> list[int]:
+        """Its `deviceIds`. TorchServe ignores a list that names a GPU that the host lacks."""
+        listed: list[int] = self.config.top_level("deviceIds", [])
+        return listed if all(isinstance(one, int) and 0 <= one < gpus for one in listed) else []
+
 
 def check_url(url: str) -> None:
     if not url:

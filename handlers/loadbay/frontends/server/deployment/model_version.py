@@ -139,8 +139,7 @@ class ModelVersion:
     def described(self, *, loaded_at_startup: bool) -> dict[str, Any]:
         own, gpus = self.archive.config.top_level, self._settings.gpus
         on_gpu = gpus > 0 and own("deviceType", "").lower() != "cpu"
-        device_ids = [one for one in own("deviceIds", []) if isinstance(one, int)]
-        has_devices = device_ids and all(0 <= one < gpus for one in device_ids)
+        device_ids = self.archive.gpu_ids(gpus)
         sequences = {
             "sequenceMaxIdleMSec": 0,
             "sequenceTimeoutMSec": 0,
@@ -161,7 +160,7 @@ class ModelVersion:
             "parallelType": own("parallelType", "").lower() if ranks > 1 else "",
             "parallelLevel": ranks if ranks > 1 else 0,
             "deviceType": "gpu" if on_gpu else "cpu",
-            **({"deviceIds": device_ids} if has_devices else {}),
+            **({"deviceIds": device_ids} if device_ids else {}),
             **{key: own(key, False) for key in ("continuousBatching", "useJobTicket", "useVenv")},
             "stateful": own("sequenceBatching", False),
             **{key: own(key, usual) if has_sequences else 0 for key, usual in sequences.items()},

@@ -128,9 +128,7 @@ class Registry:
         if asked.url is None and not (for_workflow and asked.handler):
             raise bad_request("Parameter url is required.")
         if asked.runtime is not None and asked.runtime not in RUNTIMES:
-            raise bad_request(
-                f"java.lang.IllegalArgumentException: Invalid RuntimeType value: {asked.runtime}"
-            )
+            raise bad_request(f"Invalid RuntimeType value: {asked.runtime}")
         if asked.s3_sse_kms:
             raise bad_request("loadbay cannot honour `s3_sse_kms`. Give a presigned URL.")
         return await self._to_the_end(self._register(asked, for_workflow))
