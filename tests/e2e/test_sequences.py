@@ -13,6 +13,7 @@ minWorkers: 1
 maxWorkers: 1
 batchSize: 2
 maxBatchDelay: 1
+maxNumSequence: 2
 sequenceBatching: true
 continuousBatching: true
 sequenceMaxIdleMSec: 600000
@@ -25,7 +26,7 @@ def conversation(server, route):
     """Two sequences may be open, so the third is refused until one has ended."""
     said = []
     for key, order in STEPS:
-        reply = server.post(route, data=str(order).encode(), headers={ID: key})
+        reply = server.post(route, data=str(order).encode(), headers={ID: key}, timeout=10)
         said.append(reply.text if reply.ok else "refused")
         if order == "end":  # TorchServe answers before it closes the sequence.
             eventually(lambda: server.post(route, data=b"0", headers={ID: "c"}).ok)

@@ -3,7 +3,7 @@
 SUMS = """
     import os, pathlib, time
 
-    sums, left = {}, {}
+    sums, left, streams = {}, {}, set()
 
     def one(index, row, context):
         key, request = context.get_sequence_id(index), context.get_request_id(index)
@@ -25,6 +25,7 @@ SUMS = """
             os._exit(3)
         elif order.startswith("repeat"):
             left[request] = int(order.split()[1])
+            streams.add(request)
         elif order.startswith("/"):
             pathlib.Path(order + ".reached").touch()
             while not os.path.exists(order):
@@ -39,7 +40,8 @@ SUMS = """
         answers = [one(index, row, context) for index, row in enumerate(rows)]
         if context.model_yaml_config.get("continuousBatching"):
             context.stopping_criteria = [
-                lambda _, request=request: left[request] == 0 for request in context.request_ids.values()
+                lambda _, request=request: left[request] == 0 if request in streams else None
+                for request in context.request_ids.values()
             ]
         return answers
 """

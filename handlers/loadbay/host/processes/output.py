@@ -6,12 +6,15 @@ import select
 import threading
 import time
 from contextlib import suppress
+from itertools import groupby
 
 log = logging.getLogger("loadbay")
 
 MOST_LINES_PER_SECOND = 1000
 _KEPT_BYTES = 64 << 10
 _MOST_LINE_BYTES = 8 << 10
+# A handler logs two metrics for each request. Waking for each would take the GIL from the request itself.
+_GATHER_SECONDS, _SMALL_BYTES = 0.01, 16 << 10
 _METRIC = b"[METRICS]"  # TorchServe's frontend knows a metric by how its line begins.
 
 
@@ -38,15 +41,17 @@ class Output:
         readable.register(self._pipe, select.POLLIN)
         while not self._is_closed:
             readable.poll()
-            self._read()
-            if self._lines_left < 0:
+            if self._read() < _SMALL_BYTES:
+                time.sleep(_GATHER_SECONDS)
+            elif self._lines_left < 0:
                 time.sleep(0.001)
         os.close(self._pipe)
 
-    def _read(self) -> None:
+    def _read(self) -> int:
+        """Gives the number of bytes."""
         with self._lock, suppress(BlockingIOError):
             if self._is_closed:
-                return
+                return 0
             chunk = os.read(self._pipe, _KEPT_BYTES)
             self._is_closed = not chunk
             self._kept = (self._kept + chunk)[-_KEPT_BYTES:]
@@ -54,6 +59,8 @@ class Output:
             self._unfinished_line = unfinished[:_MOST_LINE_BYTES]
             if self._is_logged:
                 self._log(finished)
+            return len(chunk)
+        return 0
 
     def _log(self, output: bytes) -> None:
         """The excess of a flood is dropped, since it would fill the pipe to the server and stop other models.
@@ -64,13 +71,13 @@ class Output:
             self._second, self._lines_left = int(time.monotonic()), MOST_LINES_PER_SECOND
         if self._lines_left < 0 and _METRIC not in output:
             return
-        lines = output.splitlines()
-        if metrics := [line for line in lines if line.startswith(_METRIC)]:
-            log.warning(b"\n".join(metrics).decode(errors="replace"))
-        for line in lines:
-            if self._lines_left < 0:
-                break
-            if not line.startswith(_METRIC):
+        for is_metric, lines in groupby(output.splitlines(), lambda line: line.startswith(_METRIC)):
+            if is_metric:
+                log.warning(b"\n".join(lines).decode(errors="replace"))
+                continue
+            for line in lines:
+                if self._lines_left < 0:
+                    break
                 self._log_line(line[:_MOST_LINE_BYTES])
 
     def _log_line(self, line: bytes) -> None:

@@ -14,9 +14,8 @@ def sequence_limits(settings: Document) -> dict[str, int] | None:
     """As the report gives them. None without `sequenceBatching`."""
     if not settings.top_level("sequenceBatching", False):
         return None
-    in_batches = settings.top_level("batchSize", 1) * settings.top_level("maxWorkers", 0)
     return {
-        "max_open": max(1, settings.top_level("maxNumSequence", 1), in_batches),
+        "max_open": max(1, settings.top_level("maxNumSequence", 1)),
         "max_waiting": max(1, settings.top_level("maxSequenceJobQueueSize", 1)),
         "idle_ms": settings.top_level("sequenceMaxIdleMSec", 0),
         "timeout_ms": max(0, settings.top_level("sequenceTimeoutMSec", 0)),
