@@ -76,6 +76,14 @@ def test_what_the_server_would_refuse_is_named(command, line, named):
     assert not Path("model-config.yaml").exists()
 
 
+def test_check_tries_the_certificate():
+    tls = "inference_address=https://127.0.0.1:8443\ncertificate_file=a.pem\nprivate_key_file=a.pem\n"
+    Path("config.properties").write_text(PROPERTIES + tls)
+    Path("a.pem").write_text("not a certificate")
+    status, said = run("check", "config.properties")
+    assert status == 1 and "`private_key_file` cannot be used" in said
+
+
 def test_check_looks_inside_each_archive():
     write_mar(Path("store/own.mar"), "def handle(:\n")
     status, said = run("check", "config.properties")

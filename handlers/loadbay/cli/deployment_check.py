@@ -17,8 +17,9 @@ from loadbay.cli.existing_deployment import ExistingDeployment, entry_keys, entr
 from loadbay.cli.names import unique_names
 from loadbay.config import CONFIG_NAME, Config
 from loadbay.config.document import Document
-from loadbay.failures import Failure, printable
+from loadbay.failures import Failure, Kind, printable
 from loadbay.frontends.server.checks import OwnServer
+from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registration import SNAPSHOT_KEYS
 
 _DAY = 86_400
@@ -27,9 +28,23 @@ _DAY = 86_400
 def examine_deployment(deployment: ExistingDeployment, load_check: LoadCheck | None) -> CheckResult:
     """The plan leaves out archives that loadbay packed, since each is an engine of its own."""
     shared = _examine_shared(deployment, load_check)
-    return replace(
-        shared, failures=(*deployment.failures, *shared.failures, *_in_packed(deployment, load_check))
-    )
+    others = (*_in_packed(deployment, load_check), *_in_certificate(deployment.settings))
+    return replace(shared, failures=(*deployment.failures, *shared.failures, *others))
+
+
+def _in_certificate(settings: Settings) -> Iterator[Failure]:
+    """OpenSSL refuses some keys that Java takes, such as RSA of 1024 bits."""
+    if not settings.uses_tls:
+        return
+    from loadbay.frontends.server.deployment.running import tls_of  # most checks need no HTTP server
+
+    try:
+        if tls := tls_of(settings):
+            tls.context()
+    except OSError as error:
+        message = f"`certificate_file` and `private_key_file` cannot be used: {error}"
+        hint = "They must be PEM files, with no password, and an RSA key needs 2048 bits."
+        yield Failure(Kind.CONFIG_INVALID, message, hint=hint, where=settings.file and settings.file.name)
 
 
 def _examine_shared(deployment: ExistingDeployment, load_check: LoadCheck | None) -> CheckResult:
