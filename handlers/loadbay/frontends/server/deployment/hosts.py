@@ -130,7 +130,7 @@ class Entry:
             "batch_size": max(1, tuning.batch_size),
             "max_batch_delay": max(0, tuning.max_batch_delay),
             "timeout": min(max(1, tuning.response_timeout), _DAY),
-            "load_timeout": min(max(1, tuning.startup_timeout), _DAY),
+            "load_timeout": min(max(0.001, tuning.startup_timeout), _DAY),  # With 0, no load is in time.
             "max_queue": SLOTS,  # The registry bounds the queue, by the number of workers.
         }
         listed = archive.gpu_ids(engine.gpus)

@@ -78,7 +78,7 @@ def tuning_of(asked: Registration, name: str, version: str, config: Document, se
     def timeout(given: int | None, key: str, server_key: str) -> int:
         if isinstance(config.data, dict):  # Any YAML file brings timeouts of its own.
             return own(key) or 120
-        return listed(key, given if given is not None and given > 0 else settings.number(server_key))
+        return listed(key, given if given is not None and given >= 0 else settings.number(server_key))
 
     if 0 < own("minWorkers") <= own("maxWorkers"):
         least, most = own("minWorkers"), own("maxWorkers")
