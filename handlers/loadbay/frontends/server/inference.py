@@ -131,7 +131,7 @@ class InferenceRoutes:
 
     def _predict(self, call: Call, name: str, version: str = "", rest: str = "") -> Answer | Ticket:
         call.route = self._site.route_for(call, name, version, rest)
-        return self._site.submit(call)
+        return self._site.submit(call, version)
 
     def _ping(self) -> Answer:
         is_ready = not self._site.reports.readiness().is_error

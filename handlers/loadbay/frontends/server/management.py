@@ -75,9 +75,7 @@ class ManagementRoutes:
             case "POST", ["models"]:
                 models.require_model_api()
                 is_json = request.headers.media_type == "application/json"
-                return _said(
-                    await models.register(_registration(_json_values(request) if is_json else query))
-                )
+                return _said(await models.register(_registration(json_values(request) if is_json else query)))
             case "PUT", ["models", name, version, "set-default"]:
                 return _said(await models.set_default(name, version))
             case _, ["models", name]:
@@ -143,7 +141,7 @@ def _is_true(values: Mapping[str, str], key: str, default: str = "false") -> boo
     return values.get(key, default).lower() == "true"
 
 
-def _json_values(request: HttpRequest) -> dict[str, str]:
+def json_values(request: HttpRequest) -> dict[str, str]:
     try:
         data = orjson.loads(request.body)
     except orjson.JSONDecodeError:

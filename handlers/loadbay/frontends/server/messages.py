@@ -9,11 +9,13 @@ from typing import IO, Any, NamedTuple
 
 from loadbay.api.call import Call
 from loadbay.failures import Failure
+from loadbay.frontends.server.custom_metrics import MetricRules
 
 _LENGTH = struct.Struct("Q")
 
 SLOTS = 1 << 14
-"""The size of the memory that both map. The worker sets a call's byte in it just before the call runs."""
+RUNNING_BYTES = 8 * SLOTS
+"""Both map a float for each slot. The worker puts the time in a call's slot just before the call runs."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Served:
     """Those of TorchServe's config.properties that existing handlers see."""
     metrics_config: str | None = None
     envelope: str | None = None
+    metric_rules: MetricRules = field(default_factory=MetricRules)
     stock_errors: bool = False
     """It stands in for a TorchServe deployment: existing handlers' errors and full queues are worded as
     TorchServe's, `max_queue` counts only the requests that wait, and the config may have no models."""

@@ -249,6 +249,8 @@ class Pool:
         self._bytes[ticket.model] -= ticket.size
         self._free_slots.append(ticket.slot)
         if ticket.worker:
+            if ticket.on_answered and ticket.has_run and not done.answer.is_error:
+                ticket.on_answered(ticket.arrived, ticket.worker.running[ticket.slot])
             ticket.worker.calls -= 1
             ticket.worker = None
         self._answer(ticket, done)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from loadbay.frontends.server.access import Access
+from loadbay.frontends.server.frontend_metrics import FrontendMetrics
 from loadbay.frontends.server.http import Application
 from loadbay.frontends.server.inference import InferenceApplication, InferenceRoutes
 from loadbay.frontends.server.keys import Keys
@@ -90,7 +91,8 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
     """At the block's end, the requests in hand get `responseTimeout` to finish, or until `hurry` is set."""
     _check_grpc_port(options)
     limits, grpc_port = options.limits, None
-    site = Site(Pool(served, limits, options.log_file))
+    metrics = FrontendMetrics()
+    site = Site(Pool(served, limits, options.log_file), metrics)
     await site.pool.start()
     try:
         await asyncio.sleep(0)  # The workers import torch while this process imports its own libraries.
@@ -100,6 +102,7 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
         access = Access(options.keys, is_loopback=is_loopback(options.inference))
         tls = options.tls.context() if options.tls else None
         inference = InferenceApplication(access.guard, InferenceRoutes(site, access, limits), limits)
+        scraping = MetricsRoutes(lambda: [site], metrics.scraped, site.pool.custom_metrics)
         for name, listener, application in [
             ("inference", options.inference, inference),
             (
@@ -107,7 +110,7 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
                 options.management,
                 Application(access.guard, ManagementRoutes(ManagedSite(site)), limits),
             ),
-            ("metrics", options.metrics, Application(access.guard, MetricsRoutes(site), limits)),
+            ("metrics", options.metrics, Application(access.guard, scraping, limits)),
         ]:
             log.info("loadbay: the %s API is at %s", name, options.url(listener))
             await listeners.serve(listener, application, tls)
@@ -138,12 +141,16 @@ def _check_grpc_port(options: ServerOptions) -> None:
         ) from None
 
 
-async def _serve_grpc(site: Site, access: Access, options: ServerOptions) -> "GrpcPort":
+async def import_grpc() -> None:
     # A worker is started with fork and exec, so gRPC need not prepare for a fork. `os.environ`, which the
     # workers inherit, stays as it is.
     os.putenv("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.putenv("GRPC_VERBOSITY", os.environ.get("GRPC_VERBOSITY", "ERROR"))
     await asyncio.to_thread(import_module, "loadbay.frontends.server.rpc.port")  # HTTP answers meanwhile.
+
+
+async def _serve_grpc(site: Site, access: Access, options: ServerOptions) -> "GrpcPort":
+    await import_grpc()
     from loadbay.frontends.server.rpc.inference_service import InferenceService
     from loadbay.frontends.server.rpc.port import GrpcPort
     from loadbay.frontends.server.rpc.predictions import Predictions

@@ -8,6 +8,7 @@ from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Call
 from loadbay.api.model_metadata import signature_of
 from loadbay.api.responses import json_response, no_route, not_found
+from loadbay.frontends.server.frontend_metrics import FrontendMetrics
 from loadbay.frontends.server.http import Refusal
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.reports import Reports
@@ -22,8 +23,8 @@ def server_metadata() -> dict[str, Any]:
 class Site:
     """One archive. A name is its own, or one of its models'."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool, self.reports = pool, Reports(pool)
+    def __init__(self, pool: Pool, metrics: FrontendMetrics | None = None) -> None:
+        self.pool, self.reports, self._metrics = pool, Reports(pool), metrics
 
     def is_base(self, name: str, version: str | None = None) -> bool:
         return name == self.pool.served.name and version in (None, self.pool.served.version)
@@ -51,7 +52,7 @@ class Site:
         if is_route or "/" in name + version:
             return not_found("/".join(filter(None, [name, version])), self.pool.listing.models)
         call.route = self.route_for(call, name, version)
-        return self.pool.submit(call)
+        return self._counted(call, version)
 
     def readiness(self, call: Call, name: str, version: str = "") -> Answer:
         """Of a model, or of the archive if the call names none. Only the call's headers are read."""
@@ -93,10 +94,10 @@ class Site:
             )
         )
 
-    def submit(self, call: Call) -> Answer | Ticket:
+    def submit(self, call: Call, version: str = "") -> Answer | Ticket:
         """Questions about the server are answered here."""
         if not call.route.startswith("_"):
-            return self.pool.submit(call)
+            return self._counted(call, version)
         match call.route.split("/", 1):
             case ["_status"]:
                 return json_response(self.reports.report())
@@ -106,4 +107,13 @@ class Site:
                 return self.reports.page()
             case ["_ui"]:
                 return no_route(call.route, ["_status", "_ready", *self.pool.listing.models])
-        return self.pool.submit(call)
+        return self._counted(call, version)
+
+    def _counted(self, call: Call, version: str) -> Ticket:
+        """TorchServe's request metrics name the archive, and its version if the client did."""
+        ticket, served = self.pool.submit(call), self.pool.served
+        if self._metrics:
+            named = version if version == served.version else None
+            self._metrics.count_request(served.name, named)
+            self._metrics.time_request(ticket, served.name, named)
+        return ticket

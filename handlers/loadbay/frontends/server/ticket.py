@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from loadbay.api.call import Call, Done, Part
@@ -24,6 +25,8 @@ class Ticket:
         self.asked_as: tuple[str, str | None] | None = None
         self.worker: WorkerProcess | None = None
         self.slot = self.sends = self.unsent_bytes = 0
+        self.on_answered: Callable[[float, float], None] | None = None
+        """If a model has answered it, this is told when it arrived and when it began to run."""
         self._events: deque[Part | Done] = deque()
         self._waiter: asyncio.Future[None] | None = None
 

@@ -41,13 +41,13 @@ class Worker:
         self, start: Start, findings: Findings, connection: socket.socket, running: int, launch: Launch
     ) -> None:
         self._start, self._connection = start, connection
-        self._running = mmap.mmap(running, messages.SLOTS)
+        self._running = memoryview(mmap.mmap(running, messages.RUNNING_BYTES)).cast("d")
         self._slots: dict[str, int] = {}
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         self._streams: set[str] = set()
         self._writing = threading.Lock()
         self._listed: object = None
-        self._metric_lines = MetricLines()
+        self._metric_lines = MetricLines(start.served.metric_rules)
         for handler in logging.getLogger().handlers:
             handler.addFilter(self._metric_lines)
         served = start.served
@@ -111,7 +111,7 @@ class Worker:
 
     def _mark_running(self, call_id: str) -> None:
         if (slot := self._slots.get(call_id)) is not None:
-            self._running[slot] = 1
+            self._running[slot] = time.monotonic()
 
     def _on_event(self, event: Part | Done) -> None:
         if isinstance(event, Part):

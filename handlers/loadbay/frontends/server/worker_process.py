@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any, cast
 
-from loadbay.frontends.server.messages import SLOTS, Cancel, Listing, Run, Start, frame, take_frames
+from loadbay.frontends.server.messages import RUNNING_BYTES, Cancel, Listing, Run, Start, frame, take_frames
 
 # With the frontend's own path, so that no module in the served folder hides one of loadbay's imports.
 _PROGRAM = """
@@ -54,8 +54,8 @@ class WorkerProcess(asyncio.Protocol):
         with ExitStack() as inherited:
             memory = os.memfd_create("loadbay-running")
             inherited.callback(os.close, memory)
-            os.ftruncate(memory, SLOTS)
-            self.running = mmap.mmap(memory, SLOTS)
+            os.ftruncate(memory, RUNNING_BYTES)
+            self.running = memoryview(mmap.mmap(memory, RUNNING_BYTES)).cast("d")
             for rank in range(self.start.ranks):
                 ours, theirs = socket.socketpair()
                 self._sockets.append(ours)

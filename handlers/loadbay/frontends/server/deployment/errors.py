@@ -1,6 +1,7 @@
 """The errors of a deployment's APIs, with TorchServe's statuses, types and messages."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -25,6 +26,16 @@ class ApiError(Refusal):
 def indented(data: Any, status: int = 200) -> Answer:
     """As TorchServe lays its JSON out, since scripts search it for `"status": "Healthy"`."""
     return Answer(orjson.dumps(data, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE), status=status)
+
+
+def error_in(answer: Answer) -> ApiError | None:
+    """The server's own error, if the answer is one. A status that a handler set for its answer is not."""
+    if answer.is_error:
+        with suppress(ValueError, LookupError, TypeError):
+            data = orjson.loads(answer.body)
+            if data["code"] == answer.status:
+                return ApiError(answer.status, str(data["type"]), str(data["message"]))
+    return None
 
 
 def bad_request(message: str) -> ApiError:

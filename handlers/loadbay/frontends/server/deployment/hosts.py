@@ -14,6 +14,7 @@ from loadbay.api.call import Call
 from loadbay.checks.manifest import read_manifest
 from loadbay.config import CONFIG_NAME
 from loadbay.failures import Failure, Kind
+from loadbay.frontends.server.custom_metrics import MetricRules
 from loadbay.frontends.server.deployment.model_store import Archive
 from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registration import Tuning
@@ -62,7 +63,9 @@ class DeploymentPool(Pool):
 class SharedEngine:
     """One worker, whose config has an entry for each version of an existing archive that has workers."""
 
-    def __init__(self, folder: Path, settings: Settings, limits: Limits, log_file: IO[bytes]) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, limits: Limits, log_file: IO[bytes], rules: MetricRules
+    ) -> None:
         self._folder, self._limits, self._log_file = folder, limits, log_file
         self._entries: dict[str, Mapping[str, Any]] = {}
         self._names: set[str] = set()
@@ -74,6 +77,7 @@ class SharedEngine:
             properties=settings.properties,
             metrics_config=str(metrics_config) if metrics_config else None,
             envelope=settings.text("service_envelope") or None,
+            metric_rules=rules,
             stock_errors=True,
         )
         self._write()
@@ -90,7 +94,9 @@ class SharedEngine:
                 config_name=read_manifest(archive.folder).config_name,
                 stock_errors=False,
             )
-            return OwnPool(DeploymentPool(served, self._limits, self._log_file))
+            pool = DeploymentPool(served, self._limits, self._log_file)
+            pool.custom_metrics = self.pool.custom_metrics
+            return OwnPool(pool)
         stem = re.sub(r"[^\w.-]", "_", f"{archive.name}-{archive.version}", flags=re.ASCII)
         name = stem = stem.lstrip("_.-")[:80] or "model"
         number = 1

@@ -14,6 +14,7 @@ from loadbay.frontends.server.deployment.api_description import describe_apis
 from loadbay.frontends.server.deployment.errors import indented, not_allowed
 from loadbay.frontends.server.deployment.properties import Address, Settings
 from loadbay.frontends.server.deployment.tokens import Tokens
+from loadbay.frontends.server.frontend_metrics import FrontendMetrics
 from loadbay.frontends.server.http import Application, HttpRequest, Receive, Routes
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
@@ -31,10 +32,15 @@ class Port(Application):
     """It serves one API, or several if they have the same address."""
 
     def __init__(
-        self, apis: Mapping[str, Routes], settings: Settings, tokens: Tokens | None, limits: Limits
+        self,
+        apis: Mapping[str, Routes],
+        settings: Settings,
+        tokens: Tokens | None,
+        limits: Limits,
+        metrics: FrontendMetrics,
     ) -> None:
         super().__init__(self._admit, self._answer, limits)
-        self._apis, self._tokens = apis, tokens
+        self._apis, self._tokens, self._metrics = apis, tokens, metrics
         cors = {part: settings.text(f"cors_allowed_{part}") for part in ("origin", "methods", "headers")}
         allowed = {f"access-control-allow-{part}": value for part, value in cors.items() if value}
         self._cors = [(name.encode(), value.encode()) for name, value in allowed.items()]
@@ -48,6 +54,7 @@ class Port(Application):
         return await super()._route(request, receive)
 
     def _headers(self, request: HttpRequest, answer: Answer) -> list[tuple[bytes, bytes]]:
+        self._metrics.count_status(answer.status)
         given = {name.lower(): (name, value) for name, value in super()._headers(request, answer)}
         return [
             *(header for name, header in given.items() if name not in self._own_names),

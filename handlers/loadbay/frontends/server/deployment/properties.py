@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
+from loadbay.frontends.server.deployment.metrics_config import metrics_problems
 from loadbay.frontends.server.deployment.snapshots import newest_snapshot, read_snapshot
 from loadbay.host.gpus import frontend_gpu_count
 from loadbay.host.processors import cpu_count
@@ -269,6 +270,7 @@ class Settings:
         for name in ("model_store", "workflow_store"):
             if self.text(name) and not os.path.isdir(self.text(name)):  # noqa: PTH112 (never raises)
                 yield self._failure(f"--{name.replace('_', '-')} directory not found: {self.text(name)}")
+        yield from metrics_problems(self)
         has_pair = self.text("private_key_file") and self.text("certificate_file")
         if self.uses_tls and not has_pair and not self.text("keystore"):
             hint = "loadbay makes no self-signed certificate. `openssl req -x509 -nodes` makes one."

@@ -24,6 +24,7 @@ from loadbay.frontends.server.deployment.errors import (
 )
 from loadbay.frontends.server.deployment.fetching import fetch, is_url
 from loadbay.frontends.server.deployment.hosts import Failures, SharedEngine
+from loadbay.frontends.server.deployment.metrics_config import configured_metrics
 from loadbay.frontends.server.deployment.model_store import check_url, lay_out, locate
 from loadbay.frontends.server.deployment.model_version import ModelVersion
 from loadbay.frontends.server.deployment.properties import Settings
@@ -43,7 +44,8 @@ class Registry:
         self.settings, self._archives = settings, folder / "archives"
         for own in ("archives", "engine"):
             (folder / own).mkdir()
-        self._engine = SharedEngine(folder / "engine", settings, limits, log_file)
+        self.metrics, rules = configured_metrics(settings)
+        self._engine = SharedEngine(folder / "engine", settings, limits, log_file, rules)
         self.site = self._engine.site
         """That of the shared engine. Each version's `host.site` is the one that serves it."""
         self.startup_names: set[str] = set()
@@ -87,7 +89,12 @@ class Registry:
         self, call: Call, name: str, version: str | None = None, url_path: str = ""
     ) -> Answer | Ticket:
         """Every prediction comes this way, whatever its protocol."""
-        return await self.resolve(name, version).submit(call, url_path, named_version=version)
+        model = self.resolve(name, version)
+        self.metrics.count_request(name, version)
+        result = await model.submit(call, url_path, named_version=version)
+        if isinstance(result, Ticket):
+            self.metrics.time_request(result, name, version)
+        return result
 
     def is_healthy(self) -> bool:
         return all(self.resolve(name).is_healthy() for name in self._models)

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from loadbay.frontends.server.deployment.http_ports import Port, url_of
+from loadbay.frontends.server.deployment.metrics import DeploymentMetrics
 from loadbay.frontends.server.deployment.prediction_routes import PredictionRoutes
 from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registry import Registry
 from loadbay.frontends.server.deployment.tokens import Tokens
+from loadbay.frontends.server.deployment.workflows import Workflows
 from loadbay.frontends.server.http import Routes
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.listeners import Listeners
 from loadbay.frontends.server.management import ManagementRoutes
-from loadbay.frontends.server.prometheus import MetricsRoutes
-from loadbay.frontends.server.server import StopSignals, Tls
+from loadbay.frontends.server.server import StopSignals, Tls, import_grpc
 from loadbay.host.gpus import VISIBLE, frontend_gpu_count, frontend_names
 from loadbay.host.private_folder import private_folder
 
@@ -57,10 +58,14 @@ async def run_deployment(
         stack.push_async_callback(registry.stop)
         await registry.start()
 
+        metrics = DeploymentMetrics(registry)
+        await stack.enter_async_context(metrics.running())
+        workflows = Workflows(registry, stack.enter_context(private_folder()), limits)
+        stack.callback(workflows.close)
         routes: dict[str, Routes] = {
-            "inference": PredictionRoutes(registry, limits),
-            "management": ManagementRoutes(registry),
-            "metrics": MetricsRoutes(registry.site),
+            "inference": workflows.before_inference(PredictionRoutes(registry, limits)),
+            "management": workflows.before_management(ManagementRoutes(registry)),
+            "metrics": metrics.routes,
         }
         listeners, tls = Listeners(limits), tls_of(settings)
         for listener in dict.fromkeys(sockets.values()):
@@ -69,14 +74,19 @@ async def run_deployment(
             for api in apis:
                 log.info("loadbay: the %s API is at %s", api, url_of(address, listener))
             context: ssl.SSLContext | None = tls.context() if tls and address.scheme == "https" else None
-            await listeners.serve(listener, Port(apis, settings, tokens, limits), context)
+            await listeners.serve(listener, Port(apis, settings, tokens, limits, registry.metrics), context)
+        await import_grpc()
+        from loadbay.frontends.server.rpc.deployment_ports import serve_grpc
+
+        stop_grpc = await serve_grpc(registry, tokens, tls, limits)
+        stack.push_async_callback(stop_grpc, _LAST_ANSWERS_SECONDS)
         log.info("Model server started.")
         on_started()
 
         await signals.stop.wait()
         log.info("loadbay: stopping, once the requests in hand are answered")
         patience = max((one.tuning.response_timeout for one in registry.versions()), default=1)
-        drained = asyncio.create_task(listeners.drain())
+        drained = asyncio.gather(listeners.drain(), stop_grpc(patience))
         ends: list[asyncio.Future[Any]] = [drained, asyncio.create_task(signals.hurry.wait())]
         await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     await asyncio.wait([drained], timeout=_LAST_ANSWERS_SECONDS)

@@ -9,10 +9,10 @@ from loadbay.frontends.server.rpc.service import Method, Methods, Rpc
 from loadbay.frontends.server.rpc.tensor_messages import CONTENTS, call_of, fill_response
 from loadbay.frontends.server.site import Site, server_metadata
 
-_TORCHSERVES_PACKAGE = "org.pytorch.serve.grpc.openinference"
+TORCHSERVES_PACKAGE = "org.pytorch.serve.grpc.openinference"
 _TENSOR = {1: "string name", 2: "string datatype", 3: "repeated int64 shape"}
 _HEAD = {1: "string model_name", 2: "string model_version", 3: "string id", 4: "map Parameter parameters"}
-_MESSAGES = define(
+MESSAGES = define(
     {
         "Flag": {1: "bool value"},
         "Model": {1: "string name", 2: "string version"},
@@ -51,42 +51,42 @@ class InferenceService:
 
     def methods(self) -> Methods:
         methods: dict[str, Method] = {}
-        for package in ("inference", _TORCHSERVES_PACKAGE):
+        for package in ("inference", TORCHSERVES_PACKAGE):
             by_name = {
                 "ServerLive": Method(self._is_live, is_probe=True),
                 "ServerReady": Method(self._is_ready, is_probe=True),
                 "ModelReady": Method(self._is_model_ready, is_probe=True),
                 "ServerMetadata": Method(self._server_metadata),
                 "ModelMetadata": Method(self._model_metadata),
-                "ModelInfer": Method(partial(self._infer, as_torchserve=package == _TORCHSERVES_PACKAGE)),
+                "ModelInfer": Method(partial(self._infer, as_torchserve=package == TORCHSERVES_PACKAGE)),
             }
             methods |= {f"/{package}.GRPCInferenceService/{name}": one for name, one in by_name.items()}
         return methods
 
     async def _is_live(self, rpc: Rpc) -> Any:
-        return _MESSAGES["Flag"](value=True)
+        return MESSAGES["Flag"](value=True)
 
     async def _is_ready(self, rpc: Rpc) -> Any:
-        return _MESSAGES["Flag"](value=not self._site.reports.readiness().is_error)
+        return MESSAGES["Flag"](value=not self._site.reports.readiness().is_error)
 
     async def _is_model_ready(self, rpc: Rpc) -> Any:
-        model = await rpc.read(_MESSAGES["Model"])
+        model = await rpc.read(MESSAGES["Model"])
         readiness = self._site.readiness(Call("", headers=rpc.headers), model.name, model.version)
-        return _MESSAGES["Flag"](value=not readiness.is_error)
+        return MESSAGES["Flag"](value=not readiness.is_error)
 
     async def _server_metadata(self, rpc: Rpc) -> Any:
-        return _MESSAGES["ServerMetadata"](**server_metadata())
+        return MESSAGES["ServerMetadata"](**server_metadata())
 
     async def _model_metadata(self, rpc: Rpc) -> Any:
-        model = await rpc.read(_MESSAGES["Model"])
+        model = await rpc.read(MESSAGES["Model"])
         metadata = self._site.metadata(Call("", headers=rpc.headers), model.name, model.version)
-        return _MESSAGES["ModelMetadata"](**metadata)
+        return MESSAGES["ModelMetadata"](**metadata)
 
     async def _infer(self, rpc: Rpc, *, as_torchserve: bool) -> Any:
-        request = await rpc.read(_MESSAGES["InferRequest"])
+        request = await rpc.read(MESSAGES["InferRequest"])
         call = call_of(request, rpc.headers, rpc.limits.request_bytes, as_torchserve=as_torchserve)
         answer = await rpc.follow(self._site.predict(call, request.model_name, request.model_version))
-        response = _MESSAGES["InferResponse"](
+        response = MESSAGES["InferResponse"](
             model_name=answer.headers.get("X-Model", request.model_name),
             model_version=request.model_version or self._site.pool.served.version,
             id=request.id,

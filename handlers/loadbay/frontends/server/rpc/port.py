@@ -15,7 +15,7 @@ from loadbay.api.responses import bad_request
 from loadbay.failures import traceback_text
 from loadbay.frontends.server.http import Guard, HttpRequest, Refusal
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.rpc.service import Method, Methods, Rpc, metadata_of
+from loadbay.frontends.server.rpc.service import Aborted, Method, Methods, Rpc, metadata_of
 from loadbay.model import BadRequest, Headers
 from loadbay.models.tasks.oip_bytes import JSON_LENGTH
 
@@ -74,7 +74,7 @@ class GrpcPort:
             else:
                 port = self._server.add_insecure_port(address)
         except RuntimeError:
-            raise OSError(f"gRPC cannot listen at {address}. Choose another port with --grpc-port.") from None
+            raise OSError(f"gRPC cannot listen at {address}. Free the port, or choose another.") from None
         await self._server.start()
         return int(port)
 
@@ -91,6 +91,9 @@ class GrpcPort:
                 rpc = Rpc(context, self._admit(path, method, context), self._limits, self._stopping)
                 message = await method.run(rpc)
                 return None if method.streams else bytes(message.SerializeToString())
+            except Aborted as aborted:
+                await context.abort(aborted.status, aborted.details)
+                return None
             except Refusal as refusal:
                 answer = refusal.answer
             except BadRequest as error:

@@ -12,8 +12,8 @@ from loadbay.frontends.server.rpc.service import Method, Methods, Rpc
 from loadbay.frontends.server.site import Site
 from loadbay.model import BadRequest
 
-_SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
-_MESSAGES = define(
+SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
+MESSAGES = define(
     {
         "Request": {
             1: "string model_name",
@@ -21,7 +21,10 @@ _MESSAGES = define(
             3: "map bytes input",
             4: "oneof string sequence_id",
         },
-        "Response": {1: "bytes prediction", 2: "oneof string sequence_id"},
+        "Response": {1: "bytes prediction", 2: "oneof string sequence_id", 3: "Status status"},
+        "Status": {1: "int32 code", 2: "string message", 3: "repeated Any details"},
+        "Any": {1: "string type_url", 2: "bytes value"},
+        "ErrorInfo": {1: "string reason"},
         "Health": {1: "string health"},
     }
 )
@@ -35,27 +38,27 @@ class Predictions:
 
     def methods(self) -> Methods:
         return {
-            f"{_SERVICE}/Ping": Method(self._ping, is_probe=True),
-            f"{_SERVICE}/Predictions": Method(self._predict),
-            f"{_SERVICE}/StreamPredictions": Method(self._stream_one, streams=True),
-            f"{_SERVICE}/StreamPredictions2": Method(self._stream_each, streams=True),
+            f"{SERVICE}/Ping": Method(self._ping, is_probe=True),
+            f"{SERVICE}/Predictions": Method(self._predict),
+            f"{SERVICE}/StreamPredictions": Method(self._stream_one, streams=True),
+            f"{SERVICE}/StreamPredictions2": Method(self._stream_each, streams=True),
         }
 
     async def _ping(self, rpc: Rpc) -> Any:
         status = "Unhealthy" if self._site.reports.readiness().is_error else "Healthy"
-        return _MESSAGES["Health"](health=orjson.dumps({"status": status}).decode())
+        return MESSAGES["Health"](health=orjson.dumps({"status": status}).decode())
 
     async def _predict(self, rpc: Rpc) -> Any:
-        request = await rpc.read(_MESSAGES["Request"])
+        request = await rpc.read(MESSAGES["Request"])
         call = self._call(rpc, request, may_stream=False)
         answer = await rpc.follow(self._site.predict(call, request.model_name, request.model_version))
         return _response(request, answer)
 
     async def _stream_one(self, rpc: Rpc) -> None:
-        await self._stream(rpc, await rpc.read(_MESSAGES["Request"]))
+        await self._stream(rpc, await rpc.read(MESSAGES["Request"]))
 
     async def _stream_each(self, rpc: Rpc) -> None:
-        async for request in rpc.read_each(_MESSAGES["Request"]):
+        async for request in rpc.read_each(MESSAGES["Request"]):
             await self._stream(rpc, request)
 
     async def _stream(self, rpc: Rpc, request: Any) -> None:
@@ -86,4 +89,4 @@ class Predictions:
 
 
 def _response(request: Any, answer: Answer) -> Any:
-    return _MESSAGES["Response"](prediction=answer.body, sequence_id=request.sequence_id or None)
+    return MESSAGES["Response"](prediction=answer.body, sequence_id=request.sequence_id or None)

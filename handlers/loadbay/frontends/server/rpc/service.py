@@ -20,6 +20,13 @@ _METADATA_VALUE = re.compile(r"[ -~]{0,200}")
 _MOST_METADATA = 8
 
 
+class Aborted(Exception):
+    """Raise this to end a call with exactly this status and these details."""
+
+    def __init__(self, status: Any, details: str) -> None:
+        self.status, self.details = status, details
+
+
 class Rpc:
     """One gRPC call."""
 
@@ -60,26 +67,27 @@ class Rpc:
         self, result: Answer | Ticket, on_part: Callable[[Answer], Awaitable[None]] | None = None
     ) -> Answer:
         """The call's last answer, unless it is an error. A deadline or a cancellation ends the call."""
-        if isinstance(result, Ticket):
-            ticket = result
-            try:
-                result = await self._last_answer(ticket, on_part)
-            finally:
-                ticket.cancel()
-        if result.is_error:
-            raise Refusal(result)
-        self._context.set_trailing_metadata(metadata_of(result))
-        return result
+        answer = await self.last_answer(result, on_part)
+        if answer.is_error:
+            raise Refusal(answer)
+        self._context.set_trailing_metadata(metadata_of(answer))
+        return answer
 
-    async def _last_answer(
-        self, ticket: Ticket, on_part: Callable[[Answer], Awaitable[None]] | None
+    async def last_answer(
+        self, result: Answer | Ticket, on_part: Callable[[Answer], Awaitable[None]] | None
     ) -> Answer:
-        event: Part | Done = await ticket.next_event()
-        while isinstance(event, Part):
-            if on_part:
-                await on_part(event.answer)
-            event = await ticket.next_event()
-        return event.answer
+        """It may be an error."""
+        if isinstance(result, Answer):
+            return result
+        try:
+            event: Part | Done = await result.next_event()
+            while isinstance(event, Part):
+                if on_part:
+                    await on_part(event.answer)
+                event = await result.next_event()
+            return event.answer
+        finally:
+            result.cancel()
 
 
 class Method(NamedTuple):
