@@ -421,7 +421,9 @@ def test_series_grpc_and_a_diamond_are_as_under_torchserve(store, messages, tmp_
             for route, body in [("echo", b"x"), ("echo/1.0", b"x"), ("absent", b"x"), ("echo", b"raise")]:
                 server.infer(f"predictions/{route}", data=body)
             eventually(lambda: {"MemoryUsed", "WorkerLoadTime", "PredictionTime"} <= names(server))
-            series = {frozenset(one) for one in scrape(server) if not one[0].startswith("loadbay_")}
+            # TorchServe names a worker after its port, which is a free one here.
+            found = (one for one in scrape(server) if not one[0].startswith("loadbay_"))
+            series = {frozenset(re.sub(r"W-\d+-", "W-", part) for part in one) for one in found}
             return series, grpc_story(server, messages), workflow_story(server)
 
     for ours, theirs in zip(story("loadbay"), story("torchserve"), strict=True):
