@@ -222,3 +222,9 @@ def test_replacement_that_would_end_the_worker_leaves_the_old_version_serving(ar
     archive.replace("version.txt", b"2")
     eventually(lambda: client.post("m", json=[1]).json() == ["2", os.getpid()])
     assert not children()
+
+
+def test_repeated_poison_does_not_keep_a_model_from_other_requests(serve, monkeypatch):
+    monkeypatch.setattr("loadbay.host.backoff.Backoff.is_waiting", True)
+    client = serve("risky: {class: 'mine:Risky', isolate: true}")
+    assert [client.post("risky", word).status_code for word in ["segfault", "hi"] * 2] == [500, 200] * 2

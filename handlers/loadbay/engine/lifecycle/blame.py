@@ -77,7 +77,8 @@ class Blame:
             self._give_up_cuda(_on_workers_gpus(self._running()), failure)
 
     def delays_restart(self, name: str) -> bool:
-        return name in self._restarts and self._restarts[name].is_waiting
+        """Not while a request waits, or one client's poison would keep the model from all the others."""
+        return name in self._restarts and self._restarts[name].is_waiting and not self._store.is_awaited(name)
 
     def is_in_wrong_process(self, revision: Revision) -> bool:
         return revision.is_isolated != is_to_be_isolated(revision.spec, self._marks.fault(revision.mark))

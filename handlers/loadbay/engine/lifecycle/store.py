@@ -212,6 +212,9 @@ class ModelStore(Mapping[str, Slot]):
             with self._lock:
                 self._awaited -= Counter([name])
 
+    def is_awaited(self, name: str) -> bool:
+        return self._awaited[name] > 0
+
     def wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         with self._lock:
             return self._changed.wait_for(condition, timeout)
