@@ -44,7 +44,9 @@ def _in_certificate(settings: Settings) -> Iterator[Failure]:
     except OSError as error:
         message = f"`certificate_file` and `private_key_file` cannot be used: {error}"
         hint = "They must be PEM files, with no password, and an RSA key needs 2048 bits."
-        yield Failure(Kind.CONFIG_INVALID, message, hint=hint, where=settings.file and settings.file.name)
+        yield Failure(
+            Kind.CONFIG_INVALID, message, hint=hint, where=settings.file.name if settings.file else None
+        )
 
 
 def _examine_shared(deployment: ExistingDeployment, load_check: LoadCheck | None) -> CheckResult:

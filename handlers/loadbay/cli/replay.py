@@ -13,6 +13,7 @@ from loadbay.cli.programs import ToolError
 from loadbay.cli.recorded_requests import Recorded
 
 _MANAGEMENT = re.compile(r"/(models|workflows)(/(?![^/]+/invoke$).*)?")
+_CONNECTIONS: dict[str, type[HTTPConnection]] = {"http": HTTPConnection, "https": HTTPSConnection}
 _MOST_BYTES = 1 << 28
 
 
@@ -30,7 +31,7 @@ class ReplayTarget:
         self._keys: dict[Api, Key] = {}
         try:
             parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-            kind = {"http": HTTPConnection, "https": HTTPSConnection}[parts.scheme]
+            kind = _CONNECTIONS[parts.scheme]
             if not parts.hostname or "@" in parts.netloc or parts.query:
                 raise ValueError
             port = kind.default_port if parts.port is None else parts.port
