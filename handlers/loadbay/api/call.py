@@ -13,6 +13,7 @@ from loadbay.models.tasks.bodies import BODY_FIELDS, ROUTING_FIELDS
 
 OPEN_INFERENCE = "open-inference"
 """The envelope of the own server's `infer`, over HTTP and gRPC."""
+REQUEST_ID = "X-Request-ID"
 FORM_ENCODED = "application/x-www-form-urlencoded"
 FORM_ADVICE = (
     "The request was form-encoded, which is curl's default for -d and --data-binary. "
@@ -53,6 +54,15 @@ class Call:
     """The frontend can send parts of the answer before its end."""
     wants_tokens: bool = False
     """A plain generation is to be sent in parts too."""
+    allowed_models: frozenset[str] | None = None
+    """Those that its key may use. None for all."""
+    client: str | None = None
+    """The name of its key."""
+
+    @property
+    def request_id(self) -> str:
+        """The client's `X-Request-ID` if it is usable, or else the frontend's id."""
+        return usable_request_id(self.request.headers.get(REQUEST_ID, "")) or self.id
 
     @cached_property
     def request(self) -> Request:
@@ -114,6 +124,12 @@ class Done(NamedTuple):
 
 OnEvent = Callable[[Part | Done], None]
 """Called on any thread. It must not block."""
+
+
+def usable_request_id(sent: str) -> str | None:
+    """None unless it is printable ASCII of at most 128 characters, which is safe in a header."""
+    sent = sent.strip(" \t")
+    return sent if 0 < len(sent) <= 128 and sent.isascii() and sent.isprintable() else None
 
 
 def is_form(media_type: str) -> bool:
