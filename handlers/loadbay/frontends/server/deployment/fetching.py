@@ -75,7 +75,7 @@ class _Redirects(HTTPRedirectHandler):
     def __init__(self, allowed_urls: str) -> None:
         self._allowed_urls = allowed_urls
 
-    def redirect_request(  # type: ignore[override]
+    def redirect_request(
         self, request: Request, response: Any, code: int, message: str, headers: Any, url: str
     ) -> Request | None:
         if urlsplit(url).scheme not in ("http", "https") or not is_allowed(url, self._allowed_urls):

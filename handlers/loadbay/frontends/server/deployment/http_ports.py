@@ -133,6 +133,6 @@ def _bind(address: Address, stack: ExitStack) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
         if stat.S_ISSOCK(path.lstat().st_mode) and probe.connect_ex(os.fspath(path)):
             path.unlink()  # A server that was killed has left it.
-    listener = socket.create_server(os.fspath(path), family=socket.AF_UNIX)  # type: ignore[arg-type]
+    listener = socket.create_server(os.fspath(path), family=socket.AF_UNIX)
     stack.callback(path.unlink, missing_ok=True)
     return listener

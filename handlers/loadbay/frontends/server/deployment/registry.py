@@ -138,7 +138,8 @@ class Registry:
             raise bad_request(f"Invalid RuntimeType value: {asked.runtime}")
         if asked.s3_sse_kms:
             raise bad_request("loadbay cannot honour `s3_sse_kms`. Give a presigned URL.")
-        return await self._to_the_end(self._register(asked, for_workflow))
+        status: Status = await self._to_the_end(self._register(asked, for_workflow))
+        return status
 
     async def scale(
         self,

@@ -62,7 +62,7 @@ def missing_from_snapshot(settings: Settings) -> Iterator[Failure]:
             )
             hint = "Put it back, or start with --ncs or --ts-config."
             yield Failure(
-                Kind.ARTIFACT_MISSING, message, hint=hint, where=settings.file and settings.file.name
+                Kind.ARTIFACT_MISSING, message, hint=hint, where=settings.file.name if settings.file else None
             )
 
 
