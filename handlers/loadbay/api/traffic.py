@@ -4,11 +4,11 @@ import math
 import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from operator import sub
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 
 NO_MODEL = "_none"
 """Stands for every name that is not in the config, so that a client cannot add to what is kept."""
@@ -53,6 +53,17 @@ class Activity(TypedDict):
     capacity: int
     """The bytes that the host has for models."""
     isolated_by_config: list[str]
+
+
+def activity_within(activity: Activity, models: Collection[str]) -> Activity:
+    """Without what it says of any other model. Each list's items are, or start with, a model's name."""
+    kept: dict[str, object] = dict(activity)
+    for key, value in kept.items():
+        if isinstance(value, dict):
+            kept[key] = {name: one for name, one in value.items() if name in models}
+        elif isinstance(value, list):
+            kept[key] = [one for one in value if (one if isinstance(one, str) else one[0]) in models]
+    return cast("Activity", kept)
 
 
 class Traffic:

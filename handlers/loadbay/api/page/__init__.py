@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING
@@ -10,14 +10,19 @@ from typing import TYPE_CHECKING
 from loadbay.answer import Answer
 from loadbay.api.page.view import duration, view
 from loadbay.api.report import Report
-from loadbay.api.traffic import Activity
+from loadbay.api.traffic import Activity, activity_within
 from loadbay.failures import human_bytes
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
 
-def status_page(report: Report, activities: Sequence[Activity]) -> Answer:
+def status_page(
+    report: Report, activities: Sequence[Activity], only: Collection[str] | None = None
+) -> Answer:
+    """`only` has the models that the client may see, to which the report is already limited."""
+    if only is not None:
+        activities = [activity_within(one, only) for one in activities]
     template, policy = _template()
     page = template.render(view(report, activities))
     headers = {

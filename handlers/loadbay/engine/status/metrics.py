@@ -1,7 +1,7 @@
 """The Prometheus series, from the report and the counts of requests."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from loadbay.api.report import STATES, Report, is_ready
@@ -47,6 +47,10 @@ _BATCH_SIZE_COUNT = _metric("batch_size_count", "counter", "count", "model")
 class Series(NamedTuple):
     metric: Metric
     labels: tuple[str, ...] = ()
+
+    def is_about(self, models: Collection[str]) -> bool:
+        """Whether it is of one of these models, or of the whole archive."""
+        return self.metric.labels[:1] != ("model",) or self.labels[0] in models
 
 
 Sample = tuple[Series, float]

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from operator import add
 from typing import Any
 
@@ -24,12 +24,15 @@ class Reports:
         self._activities: dict[str, Activity] = {}
         """By worker. Those of dead workers stay, so that no counter falls."""
 
-    def report(self) -> Report:
+    def report(self, only: Collection[str] | None = None) -> Report:
+        """Here and below, `only` has the models that the client may see, or is None for all."""
         snapshots = [*self._snapshots().values()] or self._listed_snapshots()
         if snapshots:
-            report = self._last = merge(sorted(snapshots, key=lambda snapshot: snapshot["pid"]))
+            report = merge([_within(one, only) for one in sorted(snapshots, key=lambda one: one["pid"])])
+            if only is None:
+                self._last = report
         else:
-            report = _between_workers(self._last)
+            report = _between_workers(_within(self._last, only))
         known = {snapshot["pid"] for snapshot in snapshots}
         for worker in self._pool.supervisor.workers.values():
             if worker.pid not in known:
@@ -43,16 +46,19 @@ class Reports:
         report = self.report()
         return readiness(report, name) if self._pool.ready_workers else still_loading(["the worker"])
 
-    def page(self) -> Answer:
+    def page(self, only: Collection[str] | None = None) -> Answer:
         from loadbay.api.page import status_page  # A server that is never asked for it never pays for it.
 
         traffic = self._pool.traffic
         activities = [{**one, "requests": [], "depths": {}} for one in self._read_activities()]
         own: Any = activities[0] if activities else _no_activity(self._pool.served.archive)
         own |= {"requests": traffic.rows(), "depths": dict(traffic.depths())}
-        return status_page(self.report(), [own, *activities[1:]])  # type: ignore[list-item]
+        return status_page(self.report(only), [own, *activities[1:]], only)  # type: ignore[list-item]
 
-    def metrics(self) -> Iterator[Sample]:
+    def metrics(self, only: Collection[str] | None = None) -> Iterator[Sample]:
+        return (one for one in self._samples() if only is None or one[0].is_about(only))
+
+    def _samples(self) -> Iterator[Sample]:
         self._read_activities()
         failures, evictions = Counter[tuple[str, str]](), Counter[str]()
         batches = defaultdict[str, Batches](Batches)
@@ -90,6 +96,14 @@ class Reports:
         live = {worker: activity for worker, activity in found.items() if activity}
         self._activities |= live
         return list(live.values())
+
+
+def _within(snapshot: dict[str, Any], only: Collection[str] | None) -> dict[str, Any]:
+    """The failures of no single model are left out, since they may name any."""
+    if only is None:
+        return snapshot
+    models = {name: entry for name, entry in snapshot["models"].items() if name in only}
+    return {**snapshot, "failures": [], "models": models}
 
 
 def _entries(listed: Any) -> dict[str, Any]:
