@@ -70,7 +70,7 @@ def function(body, name="handle"):
     return f"def {name}(rows, context):\n    return rows and [{body} for row in rows]\n"
 
 
-def mar(store, name, handler="handler.py", files=None, archive_format="default", **flags):
+def mar(store, name, handler="handler.py", files=None, archive_format="default", version="1.0", **flags):
     """`files` maps names to text, bytes or a function that writes there. Flags name some of them."""
     source = Archive(store.parent / f".source-{name}")
     for file, content in (files or {}).items():
@@ -81,7 +81,7 @@ def mar(store, name, handler="handler.py", files=None, archive_format="default",
     store.mkdir(parents=True, exist_ok=True)
     config = ModelArchiverConfig(
         model_name=name,
-        version="1.0",
+        version=version,
         handler=str(source.folder / handler) if is_own else handler,
         export_path=str(store),
         archive_format=archive_format,

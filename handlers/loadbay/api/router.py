@@ -24,6 +24,7 @@ from loadbay.api.responses import (
     not_found,
     still_loading,
 )
+from loadbay.api.scope import forbidden, may_use, visible
 from loadbay.api.stock_errors import stock_error
 from loadbay.api.traffic import NO_MODEL
 from loadbay.failures import listed
@@ -39,6 +40,8 @@ class Router:
 
     def route(self, call: Call) -> Routed:
         match call.route.split("/", 1):
+            case ["_status" | "_ui" | "_ready", *_] if call.allowed_models is not None:
+                return None, forbidden("a worker's own report")  # The own server gives it one of its models.
             case ["_status"]:
                 return None, json_response(self._catalog.report())
             case ["_ui"] if self._catalog.settings.ui:
@@ -50,9 +53,9 @@ class Router:
             case ["v1", *_] if self._models:
                 return self._openai.answer(call)
             case ["v1", *_]:
-                return NO_MODEL, openai_error(self._no_models())
+                return NO_MODEL, openai_error(self._no_models(call))
         if not self._models:
-            return NO_MODEL, self._no_models()
+            return NO_MODEL, self._no_models(call)
         try:
             return self._predict(*self._choose(call))
         except BadRequest as error:
@@ -114,10 +117,12 @@ class Router:
     def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
         if not route:
             return NO_MODEL, bad_request(
-                f"Name a model in the URL or an X-Model header: {listed(self._models, 100)}."
+                f"Name a model in the URL or an X-Model header: {listed(visible(call, self._models), 100)}."
             )
+        if not may_use(call, route.partition("/")[0]):
+            return NO_MODEL, forbidden()
         if route.partition("/")[0] not in self._models:
-            return NO_MODEL, not_found(route, self._models)
+            return NO_MODEL, not_found(route, visible(call, self._models))
         if "/" in route:
             return self._predict_with_version(route, call)
         name = self._catalog.resolve(route)
@@ -151,15 +156,19 @@ class Router:
         drawn = self._catalog.resolve(name)
         behind = dict.fromkeys([drawn, *members(name, self._models)])
         if not (own := [one for one in behind if is_handler(self._models[one])]):
-            return NO_MODEL, not_found(route, self._models)
-        served, unread = set(), []
+            return NO_MODEL, not_found(route, visible(call, self._models))
+        served, unread, is_elsewhere = set(), [], False
         for entry, release in releases(own, self._models):
-            if not release:
+            if entry not in own and not may_use(call, entry):
+                is_elsewhere |= bool(release and release.version == version)
+            elif not release:
                 unread.append(entry)
             elif release.version == version:
                 return self._to_handler(entry, call, url_path, version)
             else:
                 served.add(release.version)
+        if is_elsewhere and not unread:
+            return NO_MODEL, forbidden("that version")
         if not unread:
             message = (
                 f"`{name}` has no version `{version[:200]}`. Its versions are: {listed(sorted(served))}."
@@ -171,9 +180,9 @@ class Router:
         self._catalog.load([one for one in unread if self._models[one].state == "idle"])
         return unread[0], still_loading(unread)
 
-    def _no_models(self) -> Answer:
+    def _no_models(self, call: Call) -> Answer:
         failures = self._catalog.report()["failures"]
-        if any(failure["severity"] == "error" for failure in failures):
+        if call.allowed_models is None and any(failure["severity"] == "error" for failure in failures):
             return load_failure(failures)
         return error_answer(404, "ModelNotFound", "There are no models.")
 

@@ -17,6 +17,7 @@ from loadbay.api.openai.replies import Streamed, Whole
 from loadbay.api.openai.retrieval import Embeddings, Rerank, Retrieval
 from loadbay.api.pending import Pending, Routed
 from loadbay.api.responses import bad_request, error_response, json_response, no_route, not_found
+from loadbay.api.scope import forbidden, may_use, visible
 from loadbay.api.stream import SkipsClass
 from loadbay.api.traffic import NO_MODEL
 from loadbay.failures import listed
@@ -33,7 +34,10 @@ class OpenAI:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._models, self._created = catalog, catalog.models, int(time.time())
 
-    def _names(self, tasks: Collection[str]) -> list[str]:
+    def _names(self, call: Call, tasks: Collection[str]) -> list[str]:
+        return visible(call, self._serving(tasks))
+
+    def _serving(self, tasks: Collection[str]) -> list[str]:
         return [name for name in self._models if self._serves(name, tasks)]
 
     def _serves(self, name: str, tasks: Collection[str]) -> bool:
@@ -48,12 +52,14 @@ class OpenAI:
     def answer(self, call: Call) -> Routed:
         match call.route.split("/", 2)[1:]:
             case ["models"]:
-                cards = list(map(self._card, self._names(_TASKS)))
+                cards = list(map(self._card, self._names(call, _TASKS)))
                 return None, json_response({"object": "list", "data": cards})
+            case ["models", name] if not may_use(call, name):
+                return None, openai_error(forbidden(), "model")
             case ["models", name] if self._serves(name, _TASKS):
                 return None, json_response(self._card(name))
             case ["models", name]:
-                return None, self._unknown(name, _TASKS)
+                return None, self._unknown(name, call, _TASKS)
             case ["completions"]:
                 return self._guarded(_GENERATION, partial(_generating, Completion), call)
             case ["chat", "completions"]:
@@ -73,8 +79,10 @@ class OpenAI:
             if not isinstance(data, dict):
                 raise BadRequest("The body should be a JSON object.")
             named = self._named(task, data, call)
+            if not may_use(call, named):
+                return name, openai_error(forbidden(), "model")
             if not self._serves(named, [task]):
-                return name, self._unknown(named, [task])
+                return name, self._unknown(named, call, [task])
             name = self._catalog.resolve(named)
             return name, start(name, data, call)
         except BadRequest as error:
@@ -84,17 +92,18 @@ class OpenAI:
         name = data.get("model") or next(filter(None, call.names), None)
         if isinstance(name, str):
             return name
-        names = self._names([task])
+        names = self._serving([task])
         default = names[0] if len(names) == 1 else self._catalog.settings.default
         if name or not default:
-            raise BadParameter("model", f"Name a {task} model: {listed(names) or 'none is here'}.")
+            choices = listed(visible(call, names)) or "none is here"
+            raise BadParameter("model", f"Name a {task} model: {choices}.")
         return default
 
     def _card(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "loadbay"}
 
-    def _unknown(self, name: str, tasks: Collection[str]) -> Answer:
-        return openai_error(not_found(name, self._names(tasks)), "model")
+    def _unknown(self, name: str, call: Call, tasks: Collection[str]) -> Answer:
+        return openai_error(not_found(name, self._names(call, tasks)), "model")
 
 
 def _generating(kind: type[Completion | Chat], name: str, data: dict[str, Any], call: Call) -> Pending:
