@@ -60,6 +60,11 @@ setup(
             "transformers>=5",
         ],
         "onnx": ["onnx", "onnxruntime>=1.17", "onnxscript"],
+        "otel": [
+            "opentelemetry-api>=1.27",
+            "opentelemetry-exporter-otlp-proto-http>=1.27",
+            "opentelemetry-sdk>=1.27",
+        ],
         "remote": ["aiohttp", "fsspec", "s3fs", "yarl"],
         "test": [
             "grpcio-tools",

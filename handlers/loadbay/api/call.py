@@ -62,7 +62,10 @@ class Call:
     @property
     def request_id(self) -> str:
         """The client's `X-Request-ID` if it is usable, or else the frontend's id."""
-        return usable_request_id(self.request.headers.get(REQUEST_ID, "")) or self.id
+        for name, value in self.headers.items():  # `request` would be kept, and pickled with the call.
+            if name.lower() == "x-request-id":
+                return usable_request_id(value) or self.id
+        return self.id
 
     @cached_property
     def request(self) -> Request:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from loadbay.answer import Answer
 from loadbay.failures.request_errors import RequestError
+from loadbay.host.telemetry.tags import RequestTag
 from loadbay.model import BadRequest, Request
 
 if TYPE_CHECKING:
     from loadbay.api.stream import Stream
+    from loadbay.host.telemetry.spans import RequestSpan
     from loadbay.models.tasks.text_generation import TextGeneration
 
 Outcome = Answer | BadRequest | RequestError
@@ -54,3 +56,6 @@ class Job:
     answered_by: Mapping[str, str] = field(default_factory=dict)
     """The response headers that name the model and the revision that ran it."""
     runs: int = 0
+    tag: RequestTag = RequestTag("-")  # noqa: RUF009 (a tuple)
+    """What names its request in the log."""
+    span: RequestSpan | None = None

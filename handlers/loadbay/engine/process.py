@@ -6,6 +6,7 @@ from loadbay.config import Config
 from loadbay.engine.crash.journal import Journal
 from loadbay.engine.options import EngineOptions
 from loadbay.engine.runtime.threads import take_cpus
+from loadbay.host.telemetry.spans import Spans
 from loadbay.host.telemetry.tags import tag_lines
 from loadbay.host.telemetry.trace import Trace
 
@@ -15,8 +16,9 @@ def set_up_process(config: Config, options: EngineOptions) -> Journal:
     ranks = options.ranks
     ranks.step_timeout = options.timeouts.response
     ranks.join()
-    if ranks.size > 1:
-        tag_lines(ranks.rank)
+    tag_lines(ranks.rank if ranks.size > 1 else None)
+    if not ranks.rank:
+        Spans.begin(options.archive)
     Trace.begin(config, options.name, ranks.rank)
     if options.owns_process:
         take_cpus(config, options.workers, ranks)

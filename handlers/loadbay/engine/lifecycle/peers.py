@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from loadbay.engine.lifecycle.splits import pick
+from loadbay.host.telemetry.spans import peer_call
 
 if TYPE_CHECKING:
     from loadbay.engine.lifecycle.replicas import Replica
@@ -107,13 +108,13 @@ def _peer_class(model_class: type) -> type[_Peer]:
 
 
 def _locked(
-    choice: _Choice, revision: Revision, action: Callable[..., Any], /, *args: Any, **kwargs: Any
+    choice: _Choice, revision: Revision, action: Callable[..., Any], name: str, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run `action` on the model under its call lock. `revision` may be that of an earlier choice."""
+    """Run `action` on the model's `name` under its call lock. `revision` may be of an earlier choice."""
     chosen = choice.replica if choice.replica in revision.replicas.running else None
-    with revision.calls.running(revision, replica=chosen) as call:
+    with peer_call(revision.spec.name, revision.id, name), revision.calls.running(revision, replica=chosen) as call:
         choice.replica = call.replica
-        return action(call.replica.begin().model, *args, **kwargs)
+        return action(call.replica.begin().model, name, *args, **kwargs)
 
 
 def _call_method(model: Model, name: str, /, *args: Any, **kwargs: Any) -> Any:

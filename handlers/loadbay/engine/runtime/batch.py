@@ -18,6 +18,7 @@ from loadbay.engine.runtime.reclaim import reclaim
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.failures import Failure, Kind, LoadError, diagnose, summary, traceback_text
 from loadbay.failures.request_errors import InferenceFailure, RequestError
+from loadbay.host.telemetry.tags import current_requests
 from loadbay.model import BadRequest, Model, Request, Response, infer, safe_batches
 from loadbay.models.backends.handler.errors import refusal_answer
 from loadbay.models.backends.handler.rows import Row
@@ -69,6 +70,8 @@ class _Batch:
         self._to_run_alone: list[int] = []
         self._to_run_with_more_room: list[int] = []
         self._send_part = send_part
+        self._tags = current_requests.get()
+        """One for each request, or none in a model's own process."""
         self._streams: dict[int, Iterator[Answer]] = {}
         self._begun: set[int] = set()
         """The requests that have been sent a part, and so cannot be run again."""
@@ -163,6 +166,15 @@ class _Batch:
 
     def _step(self, indices: list[int], step: Callable[[], Any], may_retry: bool = True) -> Any:
         """Gives the step's result, or `_FAILED` once its requests are answered or noted for another run."""
+        if len(indices) < len(self._tags) == len(self._requests):
+            outer = current_requests.set([self._tags[index] for index in indices])
+            try:
+                return self._attempt(indices, step, may_retry)
+            finally:
+                current_requests.reset(outer)
+        return self._attempt(indices, step, may_retry)
+
+    def _attempt(self, indices: list[int], step: Callable[[], Any], may_retry: bool) -> Any:
         try:
             return step()
         except (Interrupted, NeedsOwnProcess):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +21,8 @@ from loadbay.engine.scheduling.generating import Generating
 from loadbay.engine.scheduling.runner_pool import RunnerPool
 from loadbay.failures import traceback_text
 from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout, ModelNotFound, NeverRan
+from loadbay.host.telemetry.spans import Spans, as_parent
+from loadbay.host.telemetry.tags import about, current_requests
 from loadbay.host.telemetry.trace import Trace, profiled
 from loadbay.model import BadRequest
 from loadbay.models.backends.handler.rows import Row
@@ -87,22 +90,30 @@ class Executor:
     def serve(self, lease: Lease, jobs: list[Job]) -> bool:
         """True if the model is better given one request at a time. A job with no outcome can run again."""
         store = self._context.store
+        if Spans.current:
+            _enter_batch(lease.revision, jobs)
+        tags = [job.tag for job in jobs]
+        outer = current_requests.set(tags)
         try:
-            return self._serve(lease, jobs)
+            with as_parent(tags):
+                return self._serve(lease, jobs)
         except NeedsOwnProcess:
             pass  # The model is loading again, and they run on the new revision.
         except RevisionIsStuck:  # Likewise, once this one has been withdrawn.
             store.wait_for(lambda: store[self._name].revision is not lease.revision, self._context.patience)
         except Exception as error:
             self._fail(jobs, error)
+        finally:
+            current_requests.reset(outer)
         return False
 
     def step_generations(self) -> None:
         for one in self._generating:
-            try:
-                one.step(self._generations_timed_out)
-            except Exception as error:
-                self._fail(one.jobs, error)
+            with about(self._name, [job.tag for job in one.jobs]):
+                try:
+                    one.step(self._generations_timed_out)
+                except Exception as error:
+                    self._fail(one.jobs, error)
         self._generating = [one for one in self._generating if not one.close_if_done()]
 
     def close(self) -> None:
@@ -127,6 +138,7 @@ class Executor:
         jobs = [job for job in jobs if job.outcome is None]
         if not jobs:
             return False
+        current_requests.set([job.tag for job in jobs])  # A batch finds each request's tag by its index.
         with profiled(f"request {self._name}", when=profile):
             seconds = self._compute(revision, jobs)
         return seconds > _SLOW_SECONDS * len(jobs) and revision.loaded.takes_one_at_a_time
@@ -198,3 +210,16 @@ class Executor:
             log.error("loadbay: %s failed on a request%s", self._name, traceback_text(error))
         for job in jobs:
             self._finish(job, outcome)
+
+
+def _enter_batch(revision: Revision, jobs: Sequence[Job]) -> None:
+    """A batch may hold several traces, so each request has a span of it. They share `loadbay.batch.id`."""
+    attributes: dict[str, str | int] = {
+        "loadbay.model": revision.spec.name,
+        "loadbay.revision": revision.id,
+        "loadbay.batch.id": uuid.uuid4().hex[:16],
+        "loadbay.batch.size": len(jobs),
+    }
+    for job in jobs:
+        if job.span and not job.has_parts:  # A handler's stream may be sent again for each token.
+            job.tag = job.tag._replace(span=job.span.enter("batch", attributes))

@@ -8,6 +8,7 @@ from loadbay.engine.lifecycle.running_calls import Overdue, RunningCalls
 from loadbay.engine.runtime.interruption import stack_of
 from loadbay.failures import Failure, Kind, traceback_text
 from loadbay.failures.request_errors import InferenceTimeout
+from loadbay.host.telemetry.tags import about
 
 log = logging.getLogger("loadbay")
 
@@ -15,7 +16,8 @@ log = logging.getLogger("loadbay")
 def end_overdue_calls(calls: RunningCalls, blame: Blame) -> None:
     for overdue in calls.take_overdue():
         try:
-            _end(overdue, calls, blame)
+            with about(overdue.culprit.revision.spec.name, overdue.culprit.requests):
+                _end(overdue, calls, blame)
         except Exception as error:
             log.error("loadbay: a call could not be ended%s", traceback_text(error))
 

@@ -14,7 +14,7 @@ from ts.handler_utils.utils import send_intermediate_predict_response
 from ts.utils.util import PredictionException
 
 from loadbay.answer import Answer, joined
-from loadbay.api.call import Call, Done, Part
+from loadbay.api.call import REQUEST_ID, Call, Done, Part
 from loadbay.api.responses import within_limit
 from loadbay.engine.engine import Engine
 from loadbay.failures.request_errors import InferenceFailure, InferenceTimeout
@@ -247,5 +247,9 @@ def _describe(response: Answer, index: int, context: Context) -> bytes:
     if response.media_type:
         context.set_response_content_type(index, response.media_type)
     for name, value in response.headers.items():
-        context.set_response_header(index, name, value)
+        if name != REQUEST_ID:
+            context.set_response_header(index, name, value)
+        elif value != context.get_request_id(index):
+            # The frontend overwrites X-Request-ID with the id that it has made itself.
+            context.set_response_header(index, "X-Client-Request-ID", value)
     return response.body

@@ -5,7 +5,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from loadbay.host.processes.fork_server import NUMBER
 from loadbay.host.processes.launcher import Launch, launcher
 from loadbay.host.processes.lineage import kill_tagged, tags_for_child
 from loadbay.host.processes.output import Output
+from loadbay.host.telemetry.tags import RequestTag, about, current_requests
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Process:
         self.cpu_seconds = 0.0
         """The main thread's CPU time, in the calls that have returned."""
         self._status: int | None = None
+        self._requests: Sequence[RequestTag] = ()
+        """Those that the call in progress is for."""
         self._has_ended = threading.Event()
         self._resources = ExitStack()
 
@@ -62,7 +65,13 @@ class Process:
         A function that this process should not import can be given as `module:name`.
         """
         result: T
-        result, cpu_seconds = self._calls.call(function, *arguments, deadline=self.deadline)
+        if requests := current_requests.get():
+            self._work_for(requests)
+        try:
+            result, cpu_seconds = self._calls.call(function, *arguments, deadline=self.deadline)
+        finally:
+            if requests:
+                self._work_for(())
         self.cpu_seconds += cpu_seconds
         return result
 
@@ -148,8 +157,13 @@ class Process:
         self._has_ended.set()
         self.on_exit()
 
+    def _work_for(self, requests: Sequence[RequestTag]) -> None:
+        self._requests = requests
+        self.output.attribute_to(requests)
+
     def _call_back(self, name: str, *arguments: Any) -> Any:
-        return self.callbacks[name](*arguments)
+        with about(self.name, self._requests):
+            return self.callbacks[name](*arguments)
 
     def _in_thread(self, job: str, target: Callable[..., None], *arguments: Any) -> None:
         threading.Thread(

@@ -1,1 +1,1 @@
-"""A worker's telemetry: tags on its log lines, load progress, and a trace."""
+"""A worker's telemetry: tags on its log lines, load progress, spans, and a trace."""
