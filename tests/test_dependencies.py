@@ -12,7 +12,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
-PACKAGE_OF = {"PIL": "pillow", "google": "protobuf", "grpc": "grpcio", "opentelemetry": "opentelemetry-api", "ts": "torchserve", "yaml": "pyyaml"}
+PACKAGE_OF = {
+    "PIL": "pillow",
+    "google": "protobuf",
+    "grpc": "grpcio",
+    "opentelemetry": "opentelemetry-api",
+    "ts": "torchserve",
+    "yaml": "pyyaml",
+}
 # What an install for serving does not have.
 DEVELOPMENT_EXTRAS = {"bench", "demo", "test"}
 

@@ -19,7 +19,7 @@ from loadbay.api.router import Router
 from loadbay.api.traffic import NO_MODEL, Activity, Traffic
 from loadbay.checks import Findings
 from loadbay.config import ModelSpec, Settings
-from loadbay.engine.exchange import Exchange
+from loadbay.engine.exchange import Exchange, done_at_once
 from loadbay.engine.isolation.isolated import Isolation
 from loadbay.engine.lifecycle.edits import Edits
 from loadbay.engine.lifecycle.entries import Entries
@@ -42,6 +42,8 @@ from loadbay.failures import Failure, listed, summary, traceback_text
 from loadbay.failures.request_errors import ClientLeft, RequestError
 from loadbay.files.watching.polling import Poller
 from loadbay.host.processes.launcher import launcher
+from loadbay.host.telemetry.spans import Spans
+from loadbay.host.telemetry.tags import RequestTag, about
 from loadbay.host.telemetry.trace import Trace
 from loadbay.models.backends.registry import backend_for
 
@@ -166,6 +168,7 @@ class Engine:
         self._manager.stop()
         launcher.stop_idle_servers()
         self._journal.close()
+        Spans.flush()
 
     def abandon(self) -> None:
         """Before an exit without `close`, which the next worker would otherwise take for a crash."""
@@ -185,10 +188,11 @@ class Engine:
         try:
             model, routed = self._router.route(call)
         except Exception as error:
-            log.error("loadbay: a request could not be routed%s", traceback_text(error))
+            with about(None, [RequestTag(call.request_id)]):
+                log.error("loadbay: a request could not be routed%s", traceback_text(error))
             model, routed = NO_MODEL, inference_failure(f"The request could not be routed: {summary(error)}")
         if isinstance(routed, Answer):
-            on_done(Done(call.id, within_limit(routed, self.options.max_response_bytes), model))
+            on_done(done_at_once(call, model, within_limit(routed, self.options.max_response_bytes)))
         else:
             self._exchanges[call.id] = Exchange(call, model, routed, self.options, on_event, on_done)
         return model

@@ -14,6 +14,9 @@ _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})(?: [\w.-]+)?\]:(?: (?=\S|  ))?"
 _MODEL = re.compile(
     r"\[(?!(?:[A-Z]{4,8}|error|warn|warning|info|stderr|stdout|\d+)\])([\w.-]{1,200})\]:(?: |$)"
 )
+_REQUEST = re.compile(
+    r"\[(?:rank(\d{1,6}) )?(?:([\w.-]{1,200}) )?request=[^\s\[\]]{1,4000}(?: \+\d{1,9})?\]:(?: |$)"
+)
 _TRAFFIC = ("ACCESS_LOG", "TS_METRICS", "MODEL_METRICS")
 
 
@@ -24,7 +27,8 @@ class Source(NamedTuple):
     archive: str | None = None
     pipe: str | None = None
     rank: int = 0
-    model: str | None = None  # one that runs in a process of its own
+    model: str | None = None  # one that runs in a process of its own, or that is answering a request
+    in_request: bool = False
 
 
 class Line(NamedTuple):
@@ -35,7 +39,7 @@ class Line(NamedTuple):
 
 def split(line: str, previous: Source) -> Line:
     """The line's source and its text. A line with no prefix, as in a Java stack trace, keeps `previous`."""
-    source = previous._replace(rank=0, model=None) if previous.rank or previous.model else previous
+    source = Source(*previous[:3]) if previous.rank or previous.model or previous.in_request else previous
     is_routine = False
     if record := _TORCHSERVE.search(line, 0, 500):
         worker = _WORKER.fullmatch(record[1])
@@ -45,6 +49,9 @@ def split(line: str, previous: Source) -> Line:
         line = "" if record[2] in _TRAFFIC else line[record.end() :]
         if is_error:
             line = f"ERROR: {line}"
+    if "request=" in line and (tag := _REQUEST.search(line, 0, 4500)):
+        source = source._replace(rank=int(tag[1] or 0), model=tag[2], in_request=True)
+        return Line(source, line[tag.end() :], is_routine)
     if not _RANK.match(line) and (model := _MODEL.match(line)):
         source, line = source._replace(model=model[1]), line[model.end() :]
     if rank := _RANK.search(line, 0, 200):

@@ -91,7 +91,7 @@ class _WorkerStreams:
         if occurrence.is_doubtful:
             # A serving worker's errors come from requests, and its Java thread only echoes other errors.
             is_serving = source.worker in self._serving and source.model is None
-            if source.worker is None or (source.pipe and not is_serving):
+            if not source.in_request and (source.worker is None or (source.pipe and not is_serving)):
                 yield occurrence
             return
         is_timeout = occurrence.failure.kind is Kind.TIMEOUT and occurrence.evidence is not Evidence.REPORTED

@@ -112,7 +112,10 @@ def _locked(
 ) -> Any:
     """Run `action` on the model's `name` under its call lock. `revision` may be of an earlier choice."""
     chosen = choice.replica if choice.replica in revision.replicas.running else None
-    with peer_call(revision.spec.name, revision.id, name), revision.calls.running(revision, replica=chosen) as call:
+    with (
+        peer_call(revision.spec.name, revision.id, name),
+        revision.calls.running(revision, replica=chosen) as call,
+    ):
         choice.replica = call.replica
         return action(call.replica.begin().model, name, *args, **kwargs)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from loadbay.engine.runtime.interruption import Interrupted, interrupt
 from loadbay.engine.runtime.torch_defaults import torch_defaults_kept
 from loadbay.failures.request_errors import InferenceTimeout
 from loadbay.host.telemetry.progress import on_progress
+from loadbay.host.telemetry.tags import RequestTag, current_requests
 
 if TYPE_CHECKING:
     from loadbay.engine.crash.call_table import CallTable
@@ -43,6 +44,7 @@ class RunningCall:
     """It waits for a peer that is answering another thread."""
     has_timed_out: bool = False
     has_returned: bool = False
+    requests: Sequence[RequestTag] = field(default_factory=current_requests.get)
 
     def chain(self) -> list[RunningCall]:
         """This call, and those around it from the inside out."""

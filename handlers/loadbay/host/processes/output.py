@@ -44,7 +44,7 @@ class Output:
         return self._kept.decode(errors="replace")
 
     def attribute_to(self, requests: Sequence[RequestTag]) -> None:
-        """What the process writes from now on is for these. This covers native code too, and reads nothing."""
+        """What the process writes from now on is for these. Native code is covered too."""
         with self._lock:
             if not self._is_closed:
                 unread = int.from_bytes(fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)), sys.byteorder)

@@ -152,10 +152,12 @@ class Process:
         with suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
         kill_tagged(tags)
+        requests = self._requests  # Their call ends with the next line.
         self._calls.hang_up()
         self._callbacks.hang_up()
         self._has_ended.set()
-        self.on_exit()
+        with about(self.name, requests):
+            self.on_exit()
 
     def _work_for(self, requests: Sequence[RequestTag]) -> None:
         self._requests = requests
