@@ -8,7 +8,7 @@ setup(
     package_dir={"": "handlers"},
     packages=find_packages("handlers"),
     py_modules=["multi_handler"],
-    package_data={"loadbay": ["py.typed", "api/page/*.html", "api/page/*.css"]},
+    package_data={"loadbay": ["py.typed", "api/page/page.*"]},
     entry_points={
         "console_scripts": ["loadbay = loadbay.cli:app"],
         "torchrun.handlers": ["loadbay = loadbay.frontends.torchserve.rendezvous:backend"],

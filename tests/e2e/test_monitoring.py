@@ -51,6 +51,7 @@ def server(home):
         "  double: {path: double.pt}\n"
         "  cut: {path: cut.pt, required: false}\n"
         f"  '{ODD_NAME}': {{path: double.pt, required: false}}\n"
+        "  either: {split: {double: 1, pid: 1}}\n"
         "  pid: {class: 'mine:Pid'}\n"
         "  rude: {class: 'mine:Rude', required: false}\n"
         f"  gated: {{class: 'mine:Gated', options: {{gate: '{home}/gate'}}}}\n{crowd}"
@@ -84,7 +85,6 @@ def test_page_and_metrics_follow_a_load_that_ends_in_the_background(server, brow
     (home / "gate").touch()
     eventually(lambda: text(browser, "#state") == "degraded")
     assert text(browser, "[data-model=gated] .state") == "ready"
-    assert not browser.find_elements(By.CSS_SELECTOR, "meta[http-equiv=refresh]")
     assert len(browser.find_elements(By.CSS_SELECTOR, "[data-model=double] .timeline rect")) == 2
 
 
@@ -143,15 +143,16 @@ def test_page_shows_all_workers_requests_and_the_budget(loaded, browser):
     assert used["width"] / bar["width"] == pytest.approx(0.4, abs=0.01)
 
 
-def test_markup_stays_text_and_the_page_asks_for_nothing(loaded, browser):
+def test_markup_stays_text_and_the_page_asks_for_nothing_else(loaded, browser):
     browser.get_log("browser")
     browser.get(f"{loaded.base}/_ui")
     failures = text(browser, "#failures")
     assert MARKUP in failures
     assert f"Fix {loaded.wait()['models']['cut']['failures'][0]['hint']}" in failures
     assert text(browser, f"[data-model='{ODD_NAME}'] th").startswith(ODD_NAME)
-    assert not browser.find_elements(By.CSS_SELECTOR, "script, img, i, table b")
-    assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+    assert not browser.find_elements(By.CSS_SELECTOR, "main script, img, i, table b")
+    asked = browser.execute_script("return performance.getEntriesByType('resource').map(one => one.name)")
+    assert set(asked) <= {f"{loaded.base}/_ui"}
     assert browser.get_log("browser") == []  # where the policy's refusals would be
     assert (
         loaded.get("_ui").headers["Content-Security-Policy"].startswith("default-src 'none'; style-src 'sha")
@@ -169,9 +170,9 @@ def test_page_fits_the_window_in_its_colours_with_failed_models_first(loaded, br
     background = browser.find_element(By.TAG_NAME, "body").value_of_css_property("background-color")
     assert (int(re.findall(r"\d+", background)[0]) > 128) == (scheme == "light")
     states = browser.execute_script(
-        "return [...document.querySelectorAll('td .state')].map(e => e.innerText)"
+        "return [...document.querySelectorAll('td .state')].map(e => e.textContent)"
     )
-    assert states == ["failed"] * 3 + ["ready"] * 3 + ["idle"] * CROWD
+    assert states == ["failed"] * 3 + ["ready"] * 4 + ["idle"] * CROWD
 
 
 def test_evictions_are_those_of_the_report(loaded):

@@ -36,6 +36,14 @@ class Stream(ABC):
     def is_done(self) -> bool:
         return all(generation.done for generation in self.generations)
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(generation.prompt.tokens) for generation in self.generations)
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(generation.new_tokens for generation in self.generations)
+
     def unsent(self) -> bytes:
         """What can be sent before the end, which may be nothing. Another thread may be adding tokens."""
         return b""

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +16,20 @@ NO_MODEL = "_none"
 
 _STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8)
 _EDGES = [float(f"{step}e{power}") for power in range(-5, 4) for step in _STEPS]
+_LAST_BUCKET = len(_EDGES) - 1
 
 Row = tuple[str, int, int, int, float]
 """Model, status, index of the latency's bucket, requests, and their seconds in all."""
+
+TokenRow = tuple[str, int, int, float, int, int]
+"""Model, the bucket of the time to the first token, requests, that time in all, prompt and new tokens."""
+
+INTERVAL_SECONDS = 15
+INTERVALS = 20
+"""How many of them the history has."""
+
+Point = tuple[int, int, int, int, float]
+"""The interval's number, its requests, server errors and successes, and the successes' seconds."""
 
 
 class Batches(NamedTuple):
@@ -32,6 +44,7 @@ class Batches(NamedTuple):
 
 
 _NO_BATCHES = Batches()
+_NO_TOKENS = (0, 0.0, 0, 0)
 
 
 class Activity(TypedDict):
@@ -39,6 +52,8 @@ class Activity(TypedDict):
 
     archive: str
     requests: list[Row]
+    history: dict[str, list[Point]]
+    tokens: list[TokenRow]
     batches: dict[str, Sequence[float]]
     """The fields of each model's `Batches`."""
     depths: dict[str, int]
@@ -66,18 +81,55 @@ def activity_within(activity: Activity, models: Collection[str]) -> Activity:
     return cast("Activity", kept)
 
 
+def interval_at(now: float) -> int:
+    return int(now // INTERVAL_SECONDS)
+
+
+_Totals = dict[tuple[str, int, int], tuple[int, float]]
+
+
+def _rows_between(earlier: _Totals, later: _Totals) -> Iterator[Row]:
+    for key, (requests, spent) in later.items() - earlier.items():
+        requests_then, spent_then = earlier.get(key, (0, 0.0))
+        yield (*key, requests - requests_then, spent - spent_then)
+
+
+class _History(NamedTuple):
+    """It is replaced whole, so that a reader needs no lock."""
+
+    interval: int
+    """The one that is running."""
+    totals: _Totals
+    """As they were when it began."""
+    past: tuple[dict[str, Point], ...]
+
+    def points_until(self, totals: _Totals) -> dict[str, Point]:
+        return {
+            model: (
+                self.interval,
+                one.requests,
+                one.server_errors,
+                one.buckets.total(),
+                round(one.seconds, 6),
+            )
+            for model, one in tallies(_rows_between(self.totals, totals)).items()
+        }
+
+
 class Traffic:
     """A worker's counts of requests and batches. Any thread may write or read them."""
 
     def __init__(self) -> None:
         self.depths: Callable[[], Mapping[str, int]] = dict
         """Gives the number of requests that wait or run, for each model that has any."""
-        self._totals: dict[tuple[str, int, int], tuple[int, float]] = {}
+        self._totals: _Totals = {}
         self._batches: dict[str, Batches] = {}
+        self._tokens: dict[tuple[str, int], tuple[int, float, int, int]] = {}
         self._writing = threading.Lock()
+        self._history = _History(interval_at(time.time()), {}, ())
 
     def count(self, model: str, status: int, seconds: float) -> None:
-        key = (model, status, bisect_left(_EDGES, seconds, hi=len(_EDGES) - 1))
+        key = (model, status, bisect_left(_EDGES, seconds, hi=_LAST_BUCKET))
         with self._writing:
             requests, spent = self._totals.get(key, (0, 0.0))
             self._totals[key] = (requests + 1, spent + seconds)
@@ -90,22 +142,56 @@ class Traffic:
                 batches + 1, requests + len(waits), queued + sum(waits), computed + seconds
             )
 
+    def count_tokens(self, model: str, first_token_seconds: float, prompt: int, generated: int) -> None:
+        key = (model, bisect_left(_EDGES, first_token_seconds, hi=_LAST_BUCKET))
+        with self._writing:
+            requests, waited, read, written = self._tokens.get(key, _NO_TOKENS)
+            self._tokens[key] = (
+                requests + 1,
+                waited + first_token_seconds,
+                read + prompt,
+                written + generated,
+            )
+
+    def keep_history(self, now: float) -> None:
+        """One thread calls this every second or so, which spares each request the work."""
+        interval, last = interval_at(now), self._history
+        if interval != last.interval:
+            totals = self._totals.copy()
+            past = (*last.past, last.points_until(totals))
+            self._history = _History(interval, totals, past[-INTERVALS:])
+
+    def history(self) -> dict[str, list[Point]]:
+        """Each model's intervals that had requests. The last is still running."""
+        history, by_model = self._history, defaultdict(list)
+        for points in (*history.past, history.points_until(self._totals.copy())):
+            for model, point in points.items():
+                by_model[model].append(point)
+        return dict(by_model)
+
     def copy(self) -> "Traffic":
         """The counts and the depths as they are now."""
         other, depths = Traffic(), dict(self.depths())
         other._totals, other._batches, other.depths = self._totals.copy(), self._batches.copy(), depths.copy
+        other._tokens = self._tokens.copy()
         return other
 
     def differs_from(self, other: "Traffic") -> bool:
-        return (self._totals, self._batches, self.depths()) != (other._totals, other._batches, other.depths())
+        own = (self._totals, self._batches, self._tokens, self.depths())
+        return own != (other._totals, other._batches, other._tokens, other.depths())
 
     def rows(self) -> list[Row]:
         return [(*key, *total) for key, total in self._totals.copy().items()]
 
     def rows_since(self, earlier: "Traffic") -> Iterator[Row]:
-        for key, (requests, spent) in self._totals.items() - earlier._totals.items():
-            requests_then, spent_then = earlier._totals.get(key, (0, 0.0))
-            yield (*key, requests - requests_then, spent - spent_then)
+        return _rows_between(earlier._totals, self._totals)
+
+    def tokens(self) -> list[TokenRow]:
+        return [(*key, *totals) for key, totals in self._tokens.copy().items()]
+
+    def tokens_since(self, earlier: "Traffic") -> Iterator[TokenRow]:
+        for key, totals in self._tokens.items() - earlier._tokens.items():
+            yield cast("TokenRow", (*key, *map(sub, totals, earlier._tokens.get(key, _NO_TOKENS))))
 
     def batches(self) -> dict[str, Batches]:
         return self._batches.copy()
@@ -132,6 +218,10 @@ class Tally:
     @property
     def errors(self) -> int:
         return self.requests - self.buckets.total()
+
+    @property
+    def server_errors(self) -> int:
+        return sum(count for status, count in self.statuses.items() if status >= 500)
 
     def within(self, seconds: float) -> int:
         """How many requests took at most `seconds`. The count is exact at a bucket's edge."""

@@ -82,6 +82,7 @@ class Engine:
             options.batch_size,
             patience=options.timeouts.load,
             on_batch=self._traffic.count_batch,
+            on_tokens=self._traffic.count_tokens,
             on_error=manager.blame.check_cuda,
             cpus=CpuShares(torch.get_num_threads()),
             limits_depth=not options.stock_errors,

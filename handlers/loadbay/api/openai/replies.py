@@ -48,11 +48,14 @@ class Whole(Stream):
     def _bytes_of(self, token: int) -> bytes:
         return self.task.vocabulary.bytes_of(token)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        return super().prompt_tokens // self._asked.n
+
     def _usage(self) -> dict[str, Any]:
-        firsts = self.generations[:: self._asked.n]  # A prompt counts once, however many choices it has.
-        read = sum(len(generation.prompt.tokens) for generation in firsts)
-        written = sum(generation.new_tokens for generation in self.generations)
-        cached = sum(generation.cached_tokens for generation in firsts)
+        read, written = self.prompt_tokens, self.new_tokens
+        cached = sum(generation.cached_tokens for generation in self.generations[:: self._asked.n])
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 

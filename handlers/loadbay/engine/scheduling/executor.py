@@ -55,6 +55,8 @@ class QueueContext:
     on_error: Callable[[Revision], None]
     """Called before a failure is answered, so that a frontend knows by then if the worker must restart."""
     cpus: CpuShares
+    on_tokens: Callable[[str, float, int, int], None] = lambda *_: None
+    """Told the model, and a request's seconds to its first token, its prompt's tokens and its new ones."""
     limits_depth: bool = True
     """Whether the queues apply `max_queue`."""
     restarted_at: float = -math.inf

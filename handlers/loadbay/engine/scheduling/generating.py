@@ -34,6 +34,7 @@ class Generating:
         self._cpu_user = cpu_user
         self._streams: dict[Job, tuple[Stream, float]] = {}
         """Each job's stream, and the time at which it began."""
+        self._first_token_seconds: dict[Job, float] = {}
 
     @property
     def jobs(self) -> list[Job]:
@@ -67,10 +68,13 @@ class Generating:
                 seconds = time.monotonic() - started
                 cpus.end(self._cpu_user, seconds, seconds)
         for job, (stream, began) in list(self._streams.items()):
+            if job not in self._first_token_seconds and stream.new_tokens:
+                self._first_token_seconds[job] = time.monotonic() - job.arrived
             if job.outcome is None:
                 self._pass_on(job, stream, began)
             if job.outcome is not None:  # Its client may have left, too.
                 del self._streams[job]
+                self._count_tokens(job, stream)
                 self._context.on_batch(self._name, [began - job.arrived], time.monotonic() - began)
                 if not stream.is_done or stream.error:
                     self._task.scheduler.drop(stream.generations)
@@ -83,10 +87,17 @@ class Generating:
 
     def close(self) -> None:
         with self._lease:
+            for job, (stream, _) in self._streams.items():
+                self._count_tokens(job, stream)
             unfinished = [one for stream, _ in self._streams.values() for one in stream.generations]
             if unfinished and not (self.revision.is_withdrawn or self.replica.is_lost):
                 self._task.scheduler.drop(unfinished)
             self._streams.clear()
+
+    def _count_tokens(self, job: Job, stream: Stream) -> None:
+        seconds = self._first_token_seconds.pop(job, None)
+        if seconds is not None:
+            self._context.on_tokens(self._name, seconds, stream.prompt_tokens, stream.new_tokens)
 
     def _pass_on(self, job: Job, stream: Stream, began: float) -> None:
         timeout = self.revision.spec.timeout

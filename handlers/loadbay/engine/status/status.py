@@ -67,6 +67,7 @@ class Status:
         yield from self.load_totals()
         yield from metrics.request_counts(tallies(self.traffic.rows()))
         yield from metrics.batch_counts(self.traffic.batches())
+        yield from metrics.token_counts(self.traffic.tokens())
 
     def load_totals(self) -> Iterator[Sample]:
         return metrics.load_totals(self._load_failures(), self._evictions())
@@ -74,6 +75,7 @@ class Status:
     def keep_up(self) -> None:
         """Write the state files again if they are lost, and the activity if it has changed."""
         self.files.restore()
+        self.traffic.keep_history(time.time())
         if time.monotonic() < self._share_at:
             return
         started, changes, traffic = time.thread_time(), self.changes, self.traffic.copy()
@@ -108,6 +110,8 @@ class Status:
         return {
             "archive": self.files.archive,
             "requests": traffic.rows(),
+            "history": traffic.history(),
+            "tokens": traffic.tokens(),
             "batches": {name: tuple(totals) for name, totals in traffic.batches().items()},
             "depths": dict(traffic.depths()),
             "loads": {name: (slot.span, slot.state) for name, slot in slots.items() if slot.span},

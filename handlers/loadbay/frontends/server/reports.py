@@ -50,9 +50,9 @@ class Reports:
         from loadbay.api.page import status_page  # A server that is never asked for it never pays for it.
 
         traffic = self._pool.traffic
-        activities = [{**one, "requests": [], "depths": {}} for one in self._read_activities()]
+        activities = [{**one, "requests": [], "history": {}, "depths": {}} for one in self._read_activities()]
         own: Any = activities[0] if activities else _no_activity(self._pool.served.archive)
-        own |= {"requests": traffic.rows(), "depths": dict(traffic.depths())}
+        own |= {"requests": traffic.rows(), "history": traffic.history(), "depths": dict(traffic.depths())}
         return status_page(self.report(only), [own, *activities[1:]], only)  # type: ignore[list-item]
 
     def metrics(self, only: Collection[str] | None = None) -> Iterator[Sample]:
@@ -71,6 +71,7 @@ class Reports:
         yield from metrics.load_totals([(*key, count) for key, count in failures.items()], evictions)
         yield from metrics.request_counts(tallies(self._pool.traffic.rows()))
         yield from metrics.batch_counts(batches)
+        yield from metrics.token_counts(row for one in self._activities.values() for row in one["tokens"])
         if self._pool.ready_workers:
             yield metrics.HEARTBEAT, int(time.time())
 

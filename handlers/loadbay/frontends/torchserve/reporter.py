@@ -80,6 +80,7 @@ class Reporter:
         if now >= self._requests_due:
             lines = self._add(metrics.request_counts(tallies(traffic.rows_since(self._counted))))
             lines += self._add(metrics.batch_counts(traffic.batches_since(self._counted)))
+            lines += self._add(metrics.token_counts(traffic.tokens_since(self._counted)))
             lines += self._send_depths(traffic)
             self._counted, self._requests_due = traffic, now + lines / _REQUEST_LINES_PER_SECOND
         if now >= self._heartbeat_due:
