@@ -156,7 +156,7 @@ def test_an_unknown_name_is_404_where_no_handler_would_get_it(client):
 
 def routed(client, envelope, row, properties):
     """The entry that a row goes to under this `service_envelope`, and the fields that its handler gets."""
-    name, pending = Router(client._engine, envelope, "1.0").route(read_row(row, properties, "id")[0])
+    name, pending = Router(client._engine, envelope, "1.0").route(read_row(row, properties, "id")[0], str)
     return name, {one["name"]: one["value"] for one in pending.job.request.message.as_read()["parameters"]}
 
 

@@ -1,11 +1,14 @@
 """What the routes ask of the engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from loadbay.api.report import Report
 from loadbay.api.traffic import Activity
 from loadbay.config import ModelSpec, Settings
+
+Resolve = Callable[[str], str]
+"""Gives the model that answers one request for a name, which may be a split's."""
 
 
 class Listed(Protocol):
@@ -27,7 +30,6 @@ class Catalog(Protocol):
     @property
     def settings(self) -> Settings: ...
 
-    def resolve(self, name: str) -> str: ...
     def load(self, names: Iterable[str]) -> None: ...
     def report(self) -> Report: ...
     def activities(self) -> Sequence[Activity]: ...

@@ -65,6 +65,7 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
         merged[count] = sum(entry.get(count, 0) for entry in entries)
     if "replica_pids" in merged:
         merged["replica_pids"] = [pid for entry in entries for pid in entry.get("replica_pids", ())]
+    merged |= _results(merged, entries)
     if any(entry.get("isolated") for entry in entries):
         merged["isolated"] = True
     failures = merged["failures"] = list(merged["failures"])
@@ -73,6 +74,31 @@ def _model(entries: Sequence[Mapping[str, Any]], workers: int) -> dict[str, Any]
         warnings = (one for one in entry["failures"] if one["severity"] == "warning")
         failures += [one for one in warnings if (one["kind"], one["message"]) not in known]
     return merged
+
+
+def _results(merged: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The latest error, and the sums of the workers' counts. One worker's withdrawal of a member shows."""
+    results: dict[str, Any] = {}
+    if errors := [entry["last_error"] for entry in entries if "last_error" in entry]:
+        results["last_error"] = max(errors, key=lambda error: error["time"])
+    if "replica_range" in merged:  # `replicas` is of all workers too.
+        results["replica_range"] = [limit * len(entries) for limit in merged["replica_range"]]
+    for name in merged.get("members", ()):
+        each = [entry["members"][name] for entry in entries if name in entry.get("members", ())]
+        member = {**_sums(each, "requests", "errors"), "withdrawn": any(one["withdrawn"] for one in each)}
+        results.setdefault("members", {})[name] = member
+    if "shadow" in merged:
+        model = merged["shadow"]["model"]
+        each = [entry["shadow"] for entry in entries if entry.get("shadow", {}).get("model") == model]
+        sums = _sums(each, "requests", "errors", "agreed", "dropped")
+        seconds = sum(one["requests"] * (one["mean_seconds"] or 0) for one in each)
+        mean = round(seconds / sums["requests"], 6) if sums["requests"] else None
+        results["shadow"] = {"model": model, **sums, "mean_seconds": mean}
+    return results
+
+
+def _sums(counts: Sequence[Mapping[str, Any]], *keys: str) -> dict[str, int]:
+    return {key: sum(one[key] for one in counts) for key in keys}
 
 
 def _worker(snapshot: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 from loadbay.answer import Answer, error_answer
 from loadbay.api.archive_versions import is_handler, members, releases
 from loadbay.api.call import FORM_ADVICE, OPEN_INFERENCE, Call
-from loadbay.api.catalog import Catalog
+from loadbay.api.catalog import Catalog, Resolve
 from loadbay.api.envelopes import Envelope, Tensors, find_envelope, model_in_json
 from loadbay.api.handler_rows import as_row, with_body, without_model_field
 from loadbay.api.job import Job
@@ -38,7 +38,7 @@ class Router:
         self._envelope, self._version, self._stock_errors = envelope, version, stock_errors
         self._catalog, self._models, self._openai = catalog, catalog.models, OpenAI(catalog)
 
-    def route(self, call: Call) -> Routed:
+    def route(self, call: Call, resolve: Resolve) -> Routed:
         match call.route.split("/", 1):
             case ["_status" | "_ui" | "_ready", *_] if call.allowed_models is not None:
                 return None, forbidden("a worker's own report")  # The own server gives it one of its models.
@@ -51,13 +51,13 @@ class Router:
             case ["_ready", *name]:
                 return None, readiness(self._catalog.report(), *name)
             case ["v1", *_] if self._models:
-                return self._openai.answer(call)
+                return self._openai.answer(call, resolve)
             case ["v1", *_]:
                 return NO_MODEL, openai_error(self._no_models(call))
         if not self._models:
             return NO_MODEL, self._no_models(call)
         try:
-            return self._predict(*self._choose(call))
+            return self._predict(*self._choose(call), resolve)
         except BadRequest as error:
             return NO_MODEL, bad_request(str(error))
         except RecursionError:
@@ -114,7 +114,7 @@ class Router:
             return open_inference(call, self._version)
         return find_envelope(call, name, self._version) if name or call.protocol == "oip" else None
 
-    def _predict(self, route: str | None, call: Call, envelope: Envelope | None) -> Routed:
+    def _predict(self, route: str | None, call: Call, envelope: Envelope | None, resolve: Resolve) -> Routed:
         if not route:
             return NO_MODEL, bad_request(
                 f"Name a model in the URL or an X-Model header: {listed(visible(call, self._models), 100)}."
@@ -124,8 +124,8 @@ class Router:
         if route.partition("/")[0] not in self._models:
             return NO_MODEL, not_found(route, visible(call, self._models))
         if "/" in route:
-            return self._predict_with_version(route, call)
-        name = self._catalog.resolve(route)
+            return self._predict_with_version(route, call, resolve)
+        name = resolve(route)
         if is_handler(slot := self._models[name]):
             if "sequences" in slot.facts and len(set(members(route, self._models))) > 1:
                 return name, bad_request(
@@ -149,11 +149,11 @@ class Router:
         is_to_archive = call.envelope == OPEN_INFERENCE and call.protocol == "http" and not call.route
         return is_to_archive and self._envelope != "kservev2"
 
-    def _predict_with_version(self, route: str, call: Call) -> Routed:
+    def _predict_with_version(self, route: str, call: Call, resolve: Resolve) -> Routed:
         """As under TorchServe, an existing archive's name is followed by its version and then a path."""
         name, _, rest = route.partition("/")
         version, _, url_path = rest.partition("/")
-        drawn = self._catalog.resolve(name)
+        drawn = resolve(name)
         behind = dict.fromkeys([drawn, *members(name, self._models)])
         if not (own := [one for one in behind if is_handler(self._models[one])]):
             return NO_MODEL, not_found(route, visible(call, self._models))

@@ -7,13 +7,14 @@ from typing import Any
 
 from loadbay.checks.model_files import all_files
 from loadbay.config import ModelSpec
+from loadbay.config.schema import FOLLOWED_IN_PLACE
 from loadbay.files.file_id import file_id
 from loadbay.files.huggingface.hub import hub_name, partial_snapshot
 from loadbay.host.versions import installed
 
 
 def model_id(spec: ModelSpec) -> str:
-    """A digest that changes when any byte of its files does, or any key of its entry but `replicas`."""
+    """A digest that changes when any byte of its files does, or a key of its entry that needs a load."""
     contents = []
     for path in [] if spec.split else all_files(spec):
         with suppress(OSError):  # The model's check reports a file that cannot be read.
@@ -22,7 +23,7 @@ def model_id(spec: ModelSpec) -> str:
     on_hub = hub_name(spec)
     if on_hub and (snapshot := partial_snapshot(on_hub)):
         contents.append(("commit", snapshot.name))
-    written = {key for key, value in spec.source.entry.items() if value is not None} - {"replicas"}
+    written = {key for key, value in spec.source.entry.items() if value is not None} - FOLLOWED_IN_PLACE
     return _digest(spec.source.model_dump(include=written | {"class_"}), contents)
 
 

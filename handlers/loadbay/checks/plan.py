@@ -100,7 +100,7 @@ def estimate(spec: ModelSpec, device: str | None = None, isolated: bool | None =
     size = _estimate_weights(spec, device)
     if not (spec.wants_process if isolated is None else isolated):
         return size
-    replicas = spec.replicas or backend_for(spec).default_replicas(spec)
+    replicas = spec.least_replicas or backend_for(spec).default_replicas(spec)
     own_interpreter = WORKER_BYTES if spec.install_requirements else 0
     return replace(size, replicas=replicas, process_bytes=PROCESS_BYTES * replicas + own_interpreter)
 

@@ -18,7 +18,7 @@ def over_budget(spec: ModelSpec, wanted: int, taken: int, config: Config) -> Fai
 
 def out_of_memory(spec: ModelSpec, wanted: int, room: Room, workers: Workers) -> Failure:
     fixes = _fixes(wanted - room.free, workers)
-    if (spec.replicas or 1) > 1:
+    if (spec.least_replicas or 1) > 1:
         fixes.append(f"give {spec.name} fewer `replicas`")
     if smaller := backend_for(spec).memory_hint:
         fixes.append(smaller)

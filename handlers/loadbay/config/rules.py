@@ -14,7 +14,12 @@ def entry_problems(spec: ModelSpec, names: Collection[str]) -> Iterator[tuple[st
         yield "", "A model's name starts with a letter or digit, then has letters, digits, `_`, `.` or `-`."
     if spec.name == "v1":
         yield "", "The name `v1` is reserved for OpenAI's routes. Choose another."
-    for key, peers in {"uses": spec.uses, "split": spec.split or ()}.items():
+    if spec.shadow == spec.name:
+        yield "shadow", "`shadow` names the model itself. Name the one that is to get copies of its requests."
+    elif spec.shadow and (spec.split or {}).get(spec.shadow):
+        yield "shadow", f"`{spec.shadow}` already answers for this split. A shadow needs an entry of its own."
+    shadows = [] if spec.shadow is None else [spec.shadow]
+    for key, peers in {"uses": spec.uses, "split": spec.split or (), "shadow": shadows}.items():
         for peer in (peer for peer in peers if peer not in names):
             yield key, f"`{key}` names `{peer}`, which is not a model here.{did_you_mean(peer, names)}"
     yield from _of_model(spec) if spec.split is None else _of_split(spec, spec.split)
@@ -23,7 +28,7 @@ def entry_problems(spec: ModelSpec, names: Collection[str]) -> Iterator[tuple[st
 def _of_split(spec: ModelSpec, shares: Mapping[str, float]) -> Iterator[tuple[str, str]]:
     if not any(shares.values()):
         yield "split", "A split needs a model with a weight above 0, as in `{scorer-v1: 90, scorer-v2: 10}`."
-    for key in sorted(key.rstrip("_") for key in spec.model_fields_set - {"split", "required"}):
+    for key in sorted(key.rstrip("_") for key in spec.model_fields_set - {"split", "shadow", "required"}):
         yield key, f"`{key}` has no effect on a split. Put it in the entries of its members."
 
 
@@ -33,7 +38,7 @@ def _of_model(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     for key in ("sha256", "backend", "optimize", "dtype"):
         if getattr(spec, key) and not (spec.path or (spec.handler and key != "sha256")):
             yield key, f"`{key}` describes the file at `path`, but this model has no `path`."
-    if spec.isolate is False and (spec.replicas or 1) > 1:
+    if spec.isolate is False and spec.most_replicas > 1:
         yield "replicas", "Each replica is a process of its own. Remove `replicas` or `isolate: false`."
     if spec.isolate is False and spec.install_requirements:
         yield (

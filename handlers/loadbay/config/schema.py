@@ -17,6 +17,7 @@ from pydantic import (
     PositiveInt,
     PrivateAttr,
     Tag,
+    model_validator,
 )
 
 from loadbay.config.deployment import Deployment
@@ -26,6 +27,8 @@ from loadbay.config.urls import is_url, url_under
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 MOST_REPLICAS = 256
+FOLLOWED_IN_PLACE = frozenset({"replicas", "idle_timeout", "shadow"})
+"""The keys that an edit changes with no new load, and that are no part of a revision."""
 
 
 def _lower_case(value: Any) -> Any:
@@ -139,6 +142,28 @@ Warmup = Annotated[
 ]
 
 
+ReplicaCount = Annotated[int, Field(gt=0, le=MOST_REPLICAS)]
+
+
+class ReplicaRange(Section):
+    """`replicas` that follow the load."""
+
+    min: ReplicaCount = 1
+    max: ReplicaCount
+
+    @model_validator(mode="after")
+    def _in_order(self) -> "ReplicaRange":
+        if self.min > self.max:
+            raise ValueError(f"`min` is {self.min}, which is more than the `max` of {self.max}.")
+        return self
+
+
+Replicas = Annotated[
+    Annotated[ReplicaCount, Tag("<count>")] | Annotated[ReplicaRange, Tag("<range>")],
+    Discriminator(lambda value: "<range>" if isinstance(value, dict | ReplicaRange) else "<count>"),
+]
+
+
 class Trace(Section):
     """`loadbay.trace`: where each rank's Chrome trace goes, and how many requests it covers."""
 
@@ -183,13 +208,15 @@ class ModelSpec(Section):
     task: str = "tensor"
     uses: Annotated[list[str], OneOrMore] = []
     split: dict[str, Annotated[float, Field(ge=0, le=1e9), BeforeValidator(_weight)]] | None = None
+    shadow: str | None = None
     load: Annotated[Literal["eager", "lazy"], AnyCase] = "eager"
+    idle_timeout: PositiveFloat | None = None
     required: bool = True
     load_timeout: Annotated[float, Field(gt=0, le=86_400)] = 600
     timeout: Annotated[float, Field(gt=0, le=86_400)] | None = None
     max_queue: PositiveInt | None = None
     isolate: bool | None = None
-    replicas: Annotated[int, Field(gt=0, le=MOST_REPLICAS)] | None = None
+    replicas: Replicas | None = None
     sha256: Annotated[str, BeforeValidator(_digest)] | None = None
     device: Device | None = None
     warmup: Warmup | None = None
@@ -314,7 +341,20 @@ class ModelSpec(Section):
         """Whether its entry alone puts it in a process of its own."""
         if self.isolate is not None:
             return self.isolate
-        return self.task_type.runs_users_code or (self.replicas or 1) > 1
+        return self.task_type.runs_users_code or self.most_replicas > 1
+
+    @property
+    def replica_range(self) -> ReplicaRange | None:
+        return self.replicas if isinstance(self.replicas, ReplicaRange) else None
+
+    @property
+    def least_replicas(self) -> int | None:
+        """How many it starts with. None leaves that to its backend."""
+        return self.replicas.min if isinstance(self.replicas, ReplicaRange) else self.replicas
+
+    @property
+    def most_replicas(self) -> int:
+        return self.replicas.max if isinstance(self.replicas, ReplicaRange) else self.replicas or 1
 
     @property
     def handler_files(self) -> dict[str, Path]:

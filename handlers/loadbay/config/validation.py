@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from loadbay.config.document import Document
-from loadbay.config.schema import TensorSample, Trace
+from loadbay.config.schema import ReplicaRange, TensorSample, Trace
 from loadbay.config.urls import is_url, shown
 from loadbay.failures import Failure, Kind, LoadError, did_you_mean
 
@@ -20,6 +20,7 @@ _PATTERNS = {
     "class": "should be written `module:ClassName`",
     "device": "should be `auto`, `cpu`, `cuda`, `cuda:N`, `neuron:N` or `none`",
 }
+_NESTED: dict[object, type[BaseModel]] = {"trace": Trace, "replicas": ReplicaRange}
 _MAPPINGS = {"allocator": "`{expandable_segments: true}`", "trace": "`{dir: /var/tmp/traces}`"}
 
 
@@ -39,7 +40,7 @@ def validate(schema: type[Schema], data: Any, document: Document, *keys: str) ->
         failures = {}
         for problem in error.errors(include_url=False):
             place = tuple(step for step in problem["loc"] if not _UNION_BRANCH.fullmatch(str(step)))
-            nested = Trace if place[:1] == ("trace",) else TensorSample
+            nested = _NESTED.get(place[0] if place else "", TensorSample)
             known = _keys(schema if len(place) == 1 else nested)
             message = _describe(problem, ".".join(map(str, place or keys)), known)
             failures[place] = Failure(Kind.CONFIG_INVALID, message, where=document.where(*keys, *place))
@@ -68,6 +69,8 @@ def _describe(problem: ErrorDetails, key: str, known: Sequence[str]) -> str:
             expected = problem["ctx"]["expected"]
             suggestion = did_you_mean(found.strip("'"), re.findall(r"'(.+?)'", expected))
             return f"`{key}` should be {expected}, not {found}.{suggestion}"
+        case "greater_than" if key == "replicas.min":
+            return f"`{key}` should be at least 1, not {found}. `idle_timeout` unloads a model altogether."
         case "value_error":
             return f"`{key}`: {problem['ctx']['error']}"
     reason = problem["msg"].removeprefix("Input ")

@@ -1,9 +1,7 @@
 """The engine: one worker's models, their queues and their report. It is all that a frontend talks to."""
 
 import gc
-import logging
 import math
-import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,16 +9,15 @@ from functools import partial
 
 import torch
 
-from loadbay.answer import Answer
-from loadbay.api.call import Call, Done, OnEvent
+from loadbay.api.call import Call, OnEvent
 from loadbay.api.report import Report, is_ready, unready
-from loadbay.api.responses import inference_failure, within_limit
 from loadbay.api.router import Router
-from loadbay.api.traffic import NO_MODEL, Activity, Traffic
+from loadbay.api.traffic import Activity, Traffic
 from loadbay.checks import Findings
 from loadbay.config import ModelSpec, Settings
-from loadbay.engine.exchange import Exchange, done_at_once
+from loadbay.engine.calls import Calls
 from loadbay.engine.isolation.isolated import Isolation
+from loadbay.engine.lifecycle.demand import Demand
 from loadbay.engine.lifecycle.edits import Edits
 from loadbay.engine.lifecycle.entries import Entries
 from loadbay.engine.lifecycle.loader import LoadContext
@@ -29,6 +26,7 @@ from loadbay.engine.lifecycle.store import Slot
 from loadbay.engine.lifecycle.write_guard import WriteGuard
 from loadbay.engine.options import EngineOptions
 from loadbay.engine.process import set_up_process
+from loadbay.engine.releases.results import Results
 from loadbay.engine.runtime.allocator import apply_allocator
 from loadbay.engine.scheduling.cpu_shares import CpuShares
 from loadbay.engine.scheduling.dispatcher import Dispatcher
@@ -38,19 +36,17 @@ from loadbay.engine.status.metrics import Sample
 from loadbay.engine.status.model_entry import model_entry
 from loadbay.engine.status.status import Status
 from loadbay.engine.status.status_store import StatusStore
-from loadbay.failures import Failure, listed, summary, traceback_text
-from loadbay.failures.request_errors import ClientLeft, RequestError
+from loadbay.failures import Failure, listed
+from loadbay.failures.request_errors import RequestError
 from loadbay.files.watching.polling import Poller
 from loadbay.host.processes.launcher import launcher
 from loadbay.host.telemetry.spans import Spans
-from loadbay.host.telemetry.tags import RequestTag, about
 from loadbay.host.telemetry.trace import Trace
 from loadbay.models.backends.registry import backend_for
 
-log = logging.getLogger("loadbay")
-
 _FORK_SERVER_IDLE_SECONDS = 60
 _TIMEOUT_POLL_SECONDS = 0.1
+_IDLE_POLL_SECONDS = 0.5
 
 
 class NotServing(RuntimeError):
@@ -99,12 +95,16 @@ class Engine:
             entries,
             self._poller,
             busy=self._dispatcher.depths,
-            on_removed=self._dispatcher.removed,
+            on_removed=self._removed,
             on_failures=partial(self.status.show, "config"),
         )
-        self._router = Router(self, options.envelope, options.version, options.stock_errors)
-        self._exchanges: dict[str, Exchange] = {}
-        self._idle = threading.Event()
+        router = Router(self, options.envelope, options.version, options.stock_errors)
+        self._results = Results(self._store, manager.load, manager.shares_changed)
+        self._calls = Calls(router, self._dispatcher, self._store, self._results, self._traffic, options)
+        manager.on_new_version = self._calls.model_changed
+        self._demand = Demand(
+            manager, self._dispatcher.depths, self._calls.count_waiting, self._dispatcher.wake
+        )
         self._loading: list[str] = []
 
     # Starting and stopping
@@ -115,7 +115,8 @@ class Engine:
         Under `on_failure: exit` it waits for them all, and raises `NotServing` if one has failed.
         """
         end_overdue = partial(end_overdue_calls, self._manager.calls, self._manager.blame)
-        self._poller.every(_TIMEOUT_POLL_SECONDS, "timeouts", end_overdue)
+        self._poller.every(_TIMEOUT_POLL_SECONDS, "timeouts", end_overdue, self._demand.scale)
+        self._poller.every(_IDLE_POLL_SECONDS, "idle-models", self._demand.unload_idle)
         if not self._findings.blocking:
             self._edits.start()
         if self.options.owns_process:
@@ -127,7 +128,11 @@ class Engine:
         else:
             launcher.stop_idle_servers()
         self._manager.start(
-            self._poller, self._journal.keep_alive, self.status.keep_up, self._stop_idle_fork_servers
+            self._poller,
+            self._journal.keep_alive,
+            self._calls.report,
+            self.status.keep_up,
+            self._stop_idle_fork_servers,
         )
         must_load = self.config.settings.on_failure == "exit"
         self.load_eager(only_quick=only_quick_loads and not must_load)
@@ -159,9 +164,7 @@ class Engine:
 
     def close(self, drain_seconds: float = 0) -> None:
         """Give the calls in hand this long to finish, then unload every model."""
-        self._idle.clear()
-        if self._exchanges:
-            self._idle.wait(drain_seconds)
+        self._calls.drain(drain_seconds)
         self._poller.stopped.set()
         self._edits.close()
         self.status.leave()
@@ -185,43 +188,19 @@ class Engine:
 
     def accept(self, call: Call, on_event: OnEvent) -> str | None:
         """The first half of `submit`: route the call, and give the name of its model."""
-        on_done = partial(self._end, time.monotonic(), on_event)
-        try:
-            model, routed = self._router.route(call)
-        except Exception as error:
-            with about(None, [RequestTag(call.request_id)]):
-                log.error("loadbay: a request could not be routed%s", traceback_text(error))
-            model, routed = NO_MODEL, inference_failure(f"The request could not be routed: {summary(error)}")
-        if isinstance(routed, Answer):
-            on_done(done_at_once(call, model, within_limit(routed, self.options.max_response_bytes)))
-        else:
-            self._exchanges[call.id] = Exchange(call, model, routed, self.options, on_event, on_done)
-        return model
+        return self._calls.accept(call, on_event)
 
     def run(self, call_ids: Iterable[str]) -> None:
         """The second half of `submit`: put these calls in their models' queues."""
-        exchanges = list(filter(None, map(self._exchanges.get, call_ids)))
-        for exchange in exchanges:
-            exchange.is_started = True
-        self._dispatcher.submit([job for exchange in exchanges for job in exchange.jobs])
+        self._calls.run(call_ids)
 
     def acknowledge(self, call_id: str, size: int) -> None:
         """This many bytes of the call's parts have been sent on."""
-        if exchange := self._exchanges.get(call_id):
-            exchange.acknowledge(size)
+        self._calls.acknowledge(call_id, size)
 
     def cancel(self, call_id: str, error: RequestError | None = None) -> None:
         """End the call with this error. If it waits it will not run, and a generation stops."""
-        exchange = self._exchanges.get(call_id)
-        if not exchange:
-            return
-        error = error or ClientLeft("The client has left.")
-        for job in exchange.jobs:
-            if exchange.is_started:
-                self._dispatcher.cancel(job, error)
-            else:
-                job.outcome = error
-        exchange.job_has_ended()
+        self._calls.cancel(call_id, error)
 
     # Models
 
@@ -233,10 +212,6 @@ class Engine:
     def settings(self) -> Settings:
         """As the config has them now."""
         return self._findings.followed.config.settings
-
-    def resolve(self, name: str) -> str:
-        """The model that answers one request for this name, which may be a split's."""
-        return self._manager.member_for(name)
 
     def load(self, names: Iterable[str]) -> None:
         self._manager.load(names)
@@ -251,6 +226,7 @@ class Engine:
             self._edits.apply_now()
 
     def report(self) -> Report:
+        self._calls.report()
         return self.status.report()
 
     def activities(self) -> Sequence[Activity]:
@@ -259,13 +235,9 @@ class Engine:
     def metrics(self) -> Iterable[Sample]:
         return self.status.metrics()
 
-    def _end(self, arrived: float, on_event: OnEvent, done: Done) -> None:
-        if done.model is not None:
-            self._traffic.count(done.model, done.answer.status, time.monotonic() - arrived)
-        self._exchanges.pop(done.id, None)
-        on_event(done)
-        if not self._exchanges and not self._idle.is_set():
-            self._idle.set()
+    def _removed(self, name: str) -> None:
+        self._dispatcher.removed(name)
+        self._results.forget(name)
 
     def _needs_fork_server(self) -> bool:
         specs = (slot.spec for slot in self._store.values())

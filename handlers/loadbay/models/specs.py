@@ -40,7 +40,7 @@ def read_spec(name: str, entry: Any, document: Document, default_device: str) ->
 def read_entry(spec: ModelSpec, changes: Mapping[str, str], document: Document) -> ModelSpec:
     """The same entry with other files, and the task that those imply now. Raises `LoadError`."""
     again = read_spec(spec.name, spec.entry | changes, document, spec.wanted_device).made_from(spec.source)
-    if failures := contradictions(again, spec.needs):
+    if failures := contradictions(again, [*spec.needs, spec.shadow or ""]):
         raise LoadError(*failures)
     return again
 

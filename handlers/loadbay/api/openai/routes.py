@@ -9,7 +9,7 @@ from typing import Any
 
 from loadbay.answer import Answer
 from loadbay.api.call import FORM_ADVICE, Call
-from loadbay.api.catalog import Catalog
+from loadbay.api.catalog import Catalog, Resolve
 from loadbay.api.job import Job
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.openai.parameters import BadParameter, Chat, Completion, read_parameters
@@ -49,7 +49,7 @@ class OpenAI:
             return all(self._serves(member, tasks) for member in model.split)
         return not model.spec or model.spec.task in tasks
 
-    def answer(self, call: Call) -> Routed:
+    def answer(self, call: Call, resolve: Resolve) -> Routed:
         match call.route.split("/", 2)[1:]:
             case ["models"]:
                 cards = list(map(self._card, self._names(call, _TASKS)))
@@ -61,17 +61,17 @@ class OpenAI:
             case ["models", name]:
                 return None, self._unknown(name, call, _TASKS)
             case ["completions"]:
-                return self._guarded(_GENERATION, partial(_generating, Completion), call)
+                return self._guarded(_GENERATION, partial(_generating, Completion), call, resolve)
             case ["chat", "completions"]:
-                return self._guarded(_GENERATION, partial(_generating, Chat), call)
+                return self._guarded(_GENERATION, partial(_generating, Chat), call, resolve)
             case ["embeddings"]:
-                return self._guarded(Embeddings.task, partial(_retrieving, Embeddings), call)
+                return self._guarded(Embeddings.task, partial(_retrieving, Embeddings), call, resolve)
             case ["rerank"]:
-                return self._guarded(Rerank.task, partial(_retrieving, Rerank), call)
+                return self._guarded(Rerank.task, partial(_retrieving, Rerank), call, resolve)
         return NO_MODEL, openai_error(no_route(call.route, _ROUTES), code="unknown_url")
 
     def _guarded(
-        self, task: str, start: Callable[[str, dict[str, Any], Call], Pending], call: Call
+        self, task: str, start: Callable[[str, dict[str, Any], Call], Pending], call: Call, resolve: Resolve
     ) -> Routed:
         name = NO_MODEL
         try:
@@ -83,7 +83,7 @@ class OpenAI:
                 return name, openai_error(forbidden(), "model")
             if not self._serves(named, [task]):
                 return name, self._unknown(named, call, [task])
-            name = self._catalog.resolve(named)
+            name = resolve(named)
             return name, start(name, data, call)
         except BadRequest as error:
             return name, _describe_error(call, error)

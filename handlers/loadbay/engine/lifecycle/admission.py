@@ -65,6 +65,10 @@ class Admission:
                 self._claims.add(claim)
         return leaving
 
+    def shortages(self, claim: Claim) -> list[Failure]:
+        """Why it does not fit now, with nothing evicted."""
+        return self._shortages(claim, {})
+
     def settle(self, claim: Claim, revision: Revision | None = None) -> None:
         """The load has ended, and `revision` is its result, if it has one."""
         with self._ledger_lock:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from loadbay.checks import Findings
 from loadbay.config import ModelSpec
+from loadbay.config.schema import FOLLOWED_IN_PLACE
 from loadbay.engine.lifecycle.store import Slot, as_refused_replacement
 from loadbay.failures import Failure, by_model, errors
 
@@ -88,9 +89,10 @@ class Entries:
 
 
 def is_same_entry(one: ModelSpec, other: ModelSpec) -> bool:
-    """Whether one revision can serve both. They may differ in `replicas`, which it follows in place."""
+    """Whether one revision can serve both. They may differ in the keys that it follows in place."""
     one, other = one.source, other.source
     if one is other:
         return True
     is_alike = one.folder == other.folder and one.wants_process == other.wants_process
-    return is_alike and {**one.entry, "replicas": None} == {**other.entry, "replicas": None}
+    ignored = dict.fromkeys(FOLLOWED_IN_PLACE)
+    return is_alike and {**one.entry, **ignored} == {**other.entry, **ignored}

@@ -89,6 +89,10 @@ class ModelManager:
         self._resizer = Resizer(store, admission, self._dependencies, self._stopping)
         self._replica_counts: dict[str, int] = {}
         """Those that `resize` has put in place of the entries' own."""
+        self._revision_ids: dict[str, str] = {}
+        """The last that each model has had. It outlasts an eviction or a crash."""
+        self.on_new_version: Callable[[str], None] = lambda _: None
+        """Told of a model or a split that may now answer differently."""
         self.first_loads_awaited_until = 0.0
 
     def start(self, poller: Poller, *chores: Callable[[], None]) -> None:
@@ -124,10 +128,29 @@ class ModelManager:
         if self.store[name].revision:
             self._queue.put([name], again=True)
 
+    def size_of(self, name: str) -> int:
+        """The replicas that the model has, or is about to have."""
+        revision = self.store[name].revision
+        return self._replica_counts.get(name) or (revision.replicas.wanted if revision else 1)
+
+    def forget_size(self, name: str) -> None:
+        self._replica_counts.pop(name, None)
+
+    def most_that_fit(self, name: str, count: int, wanted: int) -> int:
+        """It stays at `count` while the model has yet to reach that many."""
+        revision = self.store[name].revision
+        if not (revision and revision.is_isolated and revision.replicas.wanted == count):
+            return count
+        return self._resizer.most_that_fit(revision, wanted)
+
     def follow(self, edited: Collection[str]) -> None:
         """Load these models' new entries, or note what is wrong with them."""
         for name in edited:
-            self._replica_counts.pop(name, None)
+            count, spec = self._replica_counts.pop(name, None), self._entries.wanted.get(name)
+            if count and spec and (limits := spec.replica_range):
+                self._replica_counts[name] = min(limits.max, max(limits.min, count))
+            if not self.store[name].is_serving:  # A withdrawn member gets no request that would load it.
+                self.on_new_version(name)
             self._retries.forget(name)
             self._watch_if_faulty(name)
         due = [name for name in edited if self.store[name].is_serving or self.store[name].state == "loading"]
@@ -138,6 +161,7 @@ class ModelManager:
     def activate_split(self, spec: ModelSpec) -> bool:
         is_active = self.store.activate_split(spec)
         if is_active:
+            self.on_new_version(spec.name)
             self._dependencies.update_pipelines(spec.name, has_changed=True)
         return is_active
 
@@ -149,20 +173,13 @@ class ModelManager:
         self._downloads.forget(name)
         self._loaded_files.pop(name, None)
         self._replica_counts.pop(name, None)
+        self._revision_ids.pop(name, None)
         self.store.drop(name)
         log.info("loadbay: %s is removed", name)
 
-    def member_for(self, name: str) -> str:
-        """The model that answers one request for this name. A split's idle members load meanwhile."""
-        if not self.store[name].split:
-            return name
-        shares = shares_of(name, self.store)
-        member = pick(shares)
-        if self.store[member].state == "ready":
-            return member
-        if ready := {one: share for one, share in shares.items() if self.store[one].state == "ready"}:
-            self.load([member])
-        return pick(ready) if ready else member
+    def shares_changed(self, split: str) -> None:
+        """A member was withdrawn or has returned, which the pipelines on the split must follow."""
+        self._dependencies.update_pipelines(split, has_changed=False)
 
     def lease(self, name: str, patience: float) -> Lease | None:
         """A lease on the model, which is loaded if it is idle. None if it cannot answer.
@@ -180,7 +197,7 @@ class ModelManager:
                     self._dependencies.load([name], first=True)
                 slot = self.store[name]
                 if slot.split and slot.state != "failed":  # It became a split just now.
-                    return self.lease(self.member_for(name), patience)
+                    return self.lease(pick(shares_of(name, self.store)), patience)
                 if slot.state == "failed":
                     self._retries.requested(name)
                     break
@@ -295,6 +312,9 @@ class ModelManager:
         self._loaded_files[name], self._entries.good[name] = files, spec.source
         self._retries.forget(name)
         self._watcher.watch(spec, files, failed=False)
+        if self._revision_ids.get(name, revision.id) != revision.id:
+            self.on_new_version(name)
+        self._revision_ids[name] = revision.id
         size, seconds = human_bytes(revision.facts["bytes"]), revision.facts["load_seconds"]
         log.info("loadbay: %s is ready (%s in %.2f s)", name, size, seconds)
         if self._dependencies.has_old_peer(revision) or name in self._replica_counts:
@@ -320,7 +340,7 @@ class ModelManager:
         with lease:
             revision, count = lease.revision, 1
             if revision.is_isolated:
-                count = self._replica_counts.get(name) or spec.replicas
+                count = self._replica_counts.get(name) or spec.least_replicas
                 count = count or backend_for(spec).default_replicas(spec)
             try:
                 if count > revision.replicas.wanted:
@@ -398,5 +418,7 @@ class ModelManager:
 
     def _files_changed(self, name: str) -> None:
         log.info("loadbay: a file of %s has changed", name)
+        if self.store[name].state == "idle":
+            self.on_new_version(name)
         self._retries.forget(name)
         self._queue.put([name], again=True)

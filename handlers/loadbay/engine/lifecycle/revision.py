@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -52,6 +53,8 @@ class Revision:
 
         # These belong to the store, and change only under its lock.
         self.leases: set[Lease] = set()
+        self.used_at = time.monotonic()
+        """When its last lease came back."""
         self.is_retired = False
         self.is_withdrawn = False
         """It was not merely replaced, so no pipeline may go on using it."""

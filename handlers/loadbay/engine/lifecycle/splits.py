@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import math
 import random
 from collections import defaultdict
 from collections.abc import Mapping
@@ -53,15 +55,27 @@ def state_of(split: Mapping[str, float], slots: Mapping[str, Slot]) -> State:
     return min((slots[name].state for name, weight in split.items() if weight), key=_BEST_FIRST.index)
 
 
+def answering(
+    slot: Slot, split: Mapping[str, float], slots: Mapping[str, Slot], *, waits_for_lazy: bool = False
+) -> dict[str, float]:
+    """The members that get requests. A failed, loading or withdrawn one gets none while another answers."""
+    wanted = {"ready", "idle"} if slot.can_answer else {slot.state}
+    weighted = {one: weight for one, weight in split.items() if weight}
+    members = {
+        one: weight
+        for one, weight in weighted.items()
+        if slots[one].state in wanted or (waits_for_lazy and slots[one].loads_on_demand)
+    }
+    trusted = {one: weight for one, weight in members.items() if one not in slot.withdrawn}
+    return trusted or members or weighted  # The last, if a member has changed just now.
+
+
 def shares_of(name: str, slots: Mapping[str, Slot]) -> dict[str, float]:
-    """Each model's share of this name's requests. A failed or loading one has none while another answers."""
+    """Each model's share of this name's requests."""
     split = slots[name].split
     if not split:
         return {name: 1}
-    best = slots[name].state
-    wanted = {"ready", "idle"} if best == "ready" else {best}
-    members = {one: weight for one, weight in split.items() if weight and slots[one].state in wanted}
-    members = members or {one: weight for one, weight in split.items() if weight}  # One has just changed.
+    members = answering(slots[name], split, slots)
     shares: dict[str, float] = {}
     for member, weight in members.items():
         for model, share in shares_of(member, slots).items():
@@ -84,3 +98,14 @@ def leads_to(name: str, split: Mapping[str, float], slots: Mapping[str, Slot]) -
 
 def pick(shares: Mapping[Member, float]) -> Member:
     return _random.choices(list(shares), list(shares.values()))[0]
+
+
+def pick_by_key(weights: Mapping[str, float], key: str) -> str:
+    """Weighted rendezvous hashing. A key moves only to a member that has gained on its own."""
+
+    def score(member: str) -> float:
+        digest = hashlib.sha256(f"{member}/{key}".encode(errors="backslashreplace")).digest()
+        uniform = (int.from_bytes(digest[:6], "big") + 0.5) / 2**48
+        return weights[member] / -math.log(uniform)
+
+    return max(weights, key=score)

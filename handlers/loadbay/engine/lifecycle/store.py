@@ -8,7 +8,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from loadbay.engine.lifecycle.revision import Lease, Revision
@@ -55,6 +55,12 @@ class Slot:
     """When it went from `idle` to `loading`. Requests wait only for such a load."""
     split: Mapping[str, float] | None = None
     """For a split, whose state follows from its members'."""
+    withdrawn: Mapping[str, Failure] = field(default_factory=dict)
+    """The members of its split that get no requests, each with the warning that says why."""
+    growth_warning: Failure | None = None
+    """Why it has fewer replicas than its load asks for."""
+    results: Mapping[str, Any] = field(default_factory=dict)
+    """What its answers have shown: `last_error`, `members` and `shadow`."""
     is_new: bool = False
     """An edit has added it, and it has not been ready yet. Until then, readiness does not wait for it."""
 
@@ -78,8 +84,15 @@ class Slot:
         """Whether it answers without a load of its own."""
         return bool(self.revision or (self.split and self.can_answer))
 
+    @property
+    def loads_on_demand(self) -> bool:
+        """Whether it is loading for a request, which waits for it."""
+        spec = self.spec
+        return self.state == "loading" and bool(spec and (spec.load == "lazy" or self.evictions))
+
     def all_failures(self) -> list[Failure]:
-        return [*self.failures, *filter(None, [self.fault_warning]), *self.revision_warnings, *self.warnings]
+        serving = [*filter(None, [self.fault_warning, self.growth_warning]), *self.withdrawn.values()]
+        return [*self.failures, *serving, *self.revision_warnings, *self.warnings]
 
 
 class ModelStore(Mapping[str, Slot]):
@@ -163,6 +176,28 @@ class ModelStore(Mapping[str, Slot]):
         self._close(unused)
         return True
 
+    def splits_with(self, member: str) -> list[str]:
+        with self._lock:
+            return self._splits.containing(member)
+
+    def set_withdrawn(self, name: str, split: Mapping[str, float], withdrawn: Mapping[str, Failure]) -> None:
+        """Nothing happens if an edit has replaced this split meanwhile."""
+        with self._lock:
+            before = self[name].withdrawn
+            if self[name].split is not split or withdrawn == before:
+                return
+            self._update(name, withdrawn=withdrawn)
+        log_failures(warning for member, warning in withdrawn.items() if member not in before)
+        for member in before.keys() - withdrawn.keys():
+            log.info("loadbay: %s has changed, and gets requests for %s again", member, name)
+
+    def show_results(self, name: str, **results: Any) -> None:
+        """Only the report changes, so this does not count among `changes`."""
+        with self._lock:
+            slot = self._slots[name] = replace(self[name], results={**self[name].results, **results})
+            if name in self:
+                self._on_change(name, slot)
+
     def unlist(self, name: str) -> None:
         with self._lock:
             self._listed = {other: None for other in self._listed if other != name}
@@ -237,7 +272,7 @@ class ModelStore(Mapping[str, Slot]):
 
     def annotate(self, name: str, **fields: Any) -> None:
         """Set fields of the slot that only the report reads. Nothing is written unless one has changed."""
-        if any(getattr(self[name], field) != value for field, value in fields.items()):
+        if any(getattr(self[name], key) != value for key, value in fields.items()):
             self._update(name, **fields)
 
     def report(self, name: str) -> None:
@@ -352,6 +387,7 @@ class ModelStore(Mapping[str, Slot]):
         self._close(unused)
 
     def _unload(self, revision: Revision, **changes: Any) -> list[Revision]:
+        changes["growth_warning"] = None
         self._update(revision.spec.name, state="idle", revision=None, progress=None, failures=(), **changes)
         return self._retire(revision)
 
@@ -367,6 +403,7 @@ class ModelStore(Mapping[str, Slot]):
         with self._lock:
             was_last = revision.is_retired and revision.leases == {lease}
             revision.leases.discard(lease)
+            revision.used_at = time.monotonic()
         if was_last:
             self._close([revision])
 

@@ -29,6 +29,10 @@ class Dispatcher:
     def depths(self) -> dict[str, int]:
         return {name: queue.depth for name, queue in list(self._queues.items()) if queue.depth}
 
+    def wake(self, name: str) -> None:
+        """Give the model's waiting jobs to any replicas that it has gained."""
+        self._queue_of(name).submit([])
+
     def removed(self, name: str) -> None:
         if queue := self._queues.get(name):
             queue.stop_runners(only_idle=True)

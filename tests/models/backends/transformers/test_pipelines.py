@@ -340,7 +340,7 @@ def test_whispers_features_are_the_same_in_windows(length):
 
 def test_the_instances_of_an_envelope_share_its_limits(client):
     call = Call("id", "object-detection", body=json.dumps({"instances": [blank(4000)] * 17}).encode())
-    _, gathered = Router(client._engine, "json", "1.0").route(call)
+    _, gathered = Router(client._engine, "json", "1.0").route(call, str)
     with pytest.raises(BadRequest, match="each of 17 may have 15,058,823"):
         read_inputs("image", blank(4000), gathered.jobs[0].request)
 
