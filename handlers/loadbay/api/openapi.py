@@ -1,7 +1,7 @@
 """`/openapi.json`: the own server's routes for the models in a report, as OpenAPI 3.1."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any
 from urllib.parse import quote
@@ -120,20 +120,24 @@ _QUESTIONS = {
 }
 
 
-def openapi(models: Entries, title: str, version: str, *, needs_key: bool) -> Schema:
+def openapi(
+    models: Entries, title: str, version: str, *, needs_key: bool, only: Collection[str] | None = None
+) -> Schema:
+    """With `only`, of those models alone. A split among them still gets its members' signature."""
+    names = [name for name in models if only is None or name in only]
     paths: Schema = {path: {"get": _probe(summary)} for path, summary in _PROBES.items()}
     paths |= {path: {"get": _operation(summary, "Object")} for path, summary in _QUESTIONS.items()}
     by_task = defaultdict(list)
-    for name in models:
+    for name in names:
         task = task_of(name, models)
         by_task[task].append(name)
         paths |= _paths_of(name, task, signature_of(name, models))
-    if models:
-        paths |= _paths_of_any(list(models))
+    if names:
+        paths |= _paths_of_any(names)
     for task, routes in OPENAI_ROUTES.items():
         paths |= {f"/v1/{route}": _openai_path(route, by_task[task]) for route in routes if by_task[task]}
     document: Schema = {"openapi": "3.1.0", "info": {"title": title, "version": version}, "paths": paths}
-    schemas = {**_COMPONENTS["schemas"], **({"ModelName": {"enum": list(models)}} if models else {})}
+    schemas = {**_COMPONENTS["schemas"], **({"ModelName": {"enum": names}} if names else {})}
     document["components"] = {**_COMPONENTS, "schemas": schemas}
     if needs_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

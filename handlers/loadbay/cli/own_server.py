@@ -19,6 +19,7 @@ from loadbay.cli.programs import ToolError
 from loadbay.failures import LoadError, printable
 from loadbay.files.formats.manifest import model_section, read_manifest_file
 from loadbay.files.formats.unpacker import Unpacker
+from loadbay.frontends.server.access_log import open_access_log
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.listeners import bind
@@ -43,6 +44,7 @@ def serve_own(
     tls: Tls | None,
     limits: Limits,
     logs: Path | None,
+    has_access_log: bool,
     metrics_config: Path | None,
 ) -> None:
     with ExitStack() as stack:
@@ -55,8 +57,12 @@ def serve_own(
             )
         _check(tls)
         served = _served(path, stack, str(metrics_config.absolute()) if metrics_config else None)
-        log_file = stack.enter_context(open_log(logs or Path("logs", served.name)))
-        options = ServerOptions(inference, management, metrics, log_file, grpc_port, keys, tls, limits)
+        logs = logs or Path("logs", served.name)
+        log_file = stack.enter_context(open_log(logs))
+        access_log = stack.enter_context(open_access_log(logs if has_access_log else None))
+        options = ServerOptions(
+            inference, management, metrics, log_file, grpc_port, keys, tls, limits, access_log
+        )
         uvloop.run(_serve(served, options))
 
 

@@ -48,6 +48,7 @@ def serve(
     tls_key: Annotated[Path | None, _own(exists=True, dir_okay=False, help="Its private key.")] = None,
     max_size: Annotated[int, _own(min=1, max=2047, help="The MiB of a request or an answer.")] = 32,
     logs: Annotated[Path | None, _own(help="The logs' folder, or - for the standard output.")] = None,
+    no_access_log: Annotated[bool, _own("--no-access-log", help="Log no line for each request.")] = False,
 ) -> None:
     """Check a folder or an archive, then serve it until Ctrl-C.
 
@@ -57,7 +58,8 @@ def serve(
         if frontend is Frontend.TORCHSERVE:
             from loadbay.cli.under_torchserve import serve_under_torchserve
 
-            if any([host != LOOPBACK, grpc_port, keys, no_key, tls_cert, tls_key, max_size != 32, logs]):
+            given = [grpc_port, keys, no_key, tls_cert, tls_key, logs, no_access_log]
+            if any(given) or host != LOOPBACK or max_size != 32:
                 raise ToolError("With --frontend torchserve, only --port and --metrics-config apply.")
             if not path.is_dir():
                 raise ToolError(
@@ -90,5 +92,6 @@ def serve(
             tls=Tls(tls_cert, tls_key) if tls_cert and tls_key else None,
             limits=Limits(request_bytes=max_size * _MIB, response_bytes=max_size * _MIB),
             logs=logs,
+            has_access_log=not no_access_log,
             metrics_config=metrics_config,
         )

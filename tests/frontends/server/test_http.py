@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 from loadbay.cli import app
 from loadbay.failures import LoadError
 from loadbay.frontends.server.bodies import read_call
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.keys import Keys
 from loadbay.model import BadRequest, Headers
 from tests.support.archives import Archive

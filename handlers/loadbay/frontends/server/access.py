@@ -1,13 +1,15 @@
-"""Who may call: whoever has a key, or without keys anyone but a web page."""
+"""Who may call: whoever has a key and keeps to its rate, or without keys anyone but a web page."""
 
 import ipaddress
+import time
 from base64 import b64decode
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from loadbay.answer import error_answer
-from loadbay.frontends.server.http import HttpRequest, Refusal
-from loadbay.frontends.server.keys import Keys
+from loadbay.frontends.server.http import Refusal
+from loadbay.frontends.server.http_request import HttpRequest
+from loadbay.frontends.server.keys import Client, Keys
 
 _PAGES = ("_ui", "_status")
 
@@ -20,9 +22,8 @@ class Access:
         if not self.keys:
             self._refuse_web_pages(request)
             return
-        request.client = self.keys.client_of(_key_of(request))
-        if request.client:
-            hide_key(request.sent_headers, request.client)
+        if client := self.keys.client_of(_key_of(request)):
+            _admit(request, client)
         elif not is_probe(request):
             # Basic makes a browser ask for the key.
             challenge = 'Basic realm="loadbay"' if _opens_page(request) else "Bearer"
@@ -38,6 +39,16 @@ class Access:
         is_rebound = self._is_loopback and is_browser and not _is_own_name(headers.get("host", ""))
         if "origin" in headers or is_foreign or is_rebound:
             raise Refusal(error_answer(403, "Forbidden", "A web page may not call a server that has no key."))
+
+
+def _admit(request: HttpRequest, client: Client) -> None:
+    request.client, request.allowed_models, request.may_manage = client.name, client.models, client.may_manage
+    hide_key(request.sent_headers, client.name)
+    if not client.bucket or is_probe(request):
+        return
+    if seconds := client.bucket.take(time.monotonic()):
+        message = f"The client `{client.name}` has passed its rate of {client.bucket.rate}."
+        raise Refusal(error_answer(429, "RateLimited", message, {"Retry-After": str(seconds)}))
 
 
 def hide_key(headers: dict[str, str], client: str) -> None:

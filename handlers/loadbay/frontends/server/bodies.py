@@ -1,8 +1,6 @@
 """An HTTP request as a call, with its form taken apart."""
 
-import itertools
 import re
-import uuid
 from contextlib import suppress
 from urllib.parse import parse_qsl
 
@@ -10,20 +8,13 @@ import orjson
 
 from loadbay.api.call import FORM_ENCODED, Call, Field
 from loadbay.api.repeated_fields import numbered
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.model import BadRequest
 
 _STARTS_AS_A_FORM = re.compile(rb"[\w.%+\[\]-]{1,200}=")
 _PARSED_BYTES = 1 << 20
 # The server sets these for a handler, as TorchServe does.
 _SET_BY_THE_SERVER = {"url_path", "explain", "describe"}
-
-_ID_PREFIX, _ids = str(uuid.uuid4())[:24], itertools.count()
-
-
-def new_call_id() -> str:
-    """It has the form of a UUID, and takes a tenth of the time."""
-    return f"{_ID_PREFIX}{next(_ids):012x}"
 
 
 def read_call(request: HttpRequest, most_fields: int, *, guesses_type: bool = True) -> Call:
@@ -32,7 +23,8 @@ def read_call(request: HttpRequest, most_fields: int, *, guesses_type: bool = Tr
     if not _SET_BY_THE_SERVER.isdisjoint(request.headers):
         headers = {name: value for name, value in headers.items() if name.lower() not in _SET_BY_THE_SERVER}
     headers = {**headers, "explain": "False"}  # TorchServe gives handlers it with every prediction.
-    call = Call(request.id or new_call_id(), "", headers, body, may_stream=True)
+    call = Call(request.id, "", headers, body, may_stream=True)
+    call.allowed_models, call.client = request.allowed_models, request.client
     if media_type == FORM_ENCODED and guesses_type and not _STARTS_AS_A_FORM.match(body):
         call.headers = {name: value for name, value in headers.items() if name.lower() != "content-type"}
         if _is_json(body):

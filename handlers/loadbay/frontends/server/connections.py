@@ -9,20 +9,30 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from loadbay.answer import error_answer
+from loadbay.frontends.server.access_log import AccessLog
+from loadbay.frontends.server.http_request import request_of
 from loadbay.frontends.server.limits import Limits
+
+_REFUSAL_HEAD = (
+    b"content-type: application/json\r\ncontent-length: %d\r\nx-request-id: %b\r\nconnection: close\r\n\r\n"
+)
 
 
 class Connection(HttpToolsProtocol):
     """A request's scope has it as `connection`, and its headers as `sent_headers`."""
 
-    def __init__(self, limits: Limits, **arguments: Any) -> None:
+    def __init__(self, limits: Limits, access_log: AccessLog, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._limits = limits
+        self._limits, self._own_log = limits, access_log
         self.on_lost: Callable[[], None] | None = None
         self._read_by = time.monotonic() + limits.read_seconds
         self._body_by = self._write_by = math.inf
         self._head_bytes: int | None = 0
         """None while a body arrives."""
+
+    @property
+    def is_one_too_many(self) -> bool:
+        return len(self.connections) > self._limits.connections
 
     def enforce_deadlines(self, now: float) -> None:
         if now > self._write_by:
@@ -95,8 +105,11 @@ class Connection(HttpToolsProtocol):
         is_answering = self.cycle and self.cycle.response_started and not self.cycle.response_complete
         if not is_answering:
             body = error_answer(status, type_, message).body
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
-            self.transport.write(STATUS_LINE[status] + head % len(body) + body)
+            scope: Any = self.scope or {}
+            request = request_of(scope)
+            head = _REFUSAL_HEAD % (len(body), request.request_id.encode())
+            self.transport.write(STATUS_LINE[status] + head + body)
+            self._own_log.record(request, status, len(body))
         self.transport.close()
 
 

@@ -1,20 +1,19 @@
 """An ASGI application around a function from a request to its answer."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import parse_qsl
 
 from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Done, Part
 from loadbay.api.pending import EVENT_STREAM
 from loadbay.api.responses import bad_request
 from loadbay.failures import human_bytes, traceback_text
+from loadbay.frontends.server.access_log import AccessLog
+from loadbay.frontends.server.http_request import HttpRequest, request_of
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.ticket import Ticket
-from loadbay.model import BadRequest, Headers
+from loadbay.model import BadRequest
 
 log = logging.getLogger("loadbay")
 
@@ -22,27 +21,11 @@ Send = Callable[[dict[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 RawHeaders = list[tuple[bytes, bytes]]
 
+CLIENT_LEFT = 499
 _WITHOUT_BODY = (204, 304)
-
-
-@dataclass
-class HttpRequest:
-    method: str
-    path: list[str]
-    """Its segments."""
-    query_string: bytes
-    sent_headers: dict[str, str]
-    """In the client's letter case."""
-    headers: Headers
-    body: bytes = b""
-    client: str | None = None
-    """The name of the key that it came with."""
-    id: str = ""
-    """Set where the reply names it."""
-
-    @cached_property
-    def query(self) -> Mapping[str, str]:
-        return dict(parse_qsl(self.query_string.decode("latin-1"), keep_blank_values=True))
+_TOO_MANY_CONNECTIONS = error_answer(
+    503, "ServerBusy", "The server has too many connections.", {"Connection": "close", "Retry-After": "1"}
+)
 
 
 class Refusal(Exception):
@@ -58,32 +41,57 @@ Routes = Callable[[HttpRequest], Awaitable[Answer | Ticket]]
 
 
 class Application:
-    def __init__(self, guard: Guard, routes: Routes, limits: Limits) -> None:
-        self._guard, self._routes, self._limits = guard, routes, limits
+    def __init__(self, guard: Guard, routes: Routes, limits: Limits, access_log: AccessLog) -> None:
+        self._guard, self._routes, self._limits, self.access_log = guard, routes, limits, access_log
         self._uploading = 0
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        sent, path = scope["sent_headers"], scope["path"].strip("/").split("/")
-        request = HttpRequest(scope["method"], path, scope["query_string"], sent, Headers(sent))
-        result = await self._route(request, receive)
+        request, connection = request_of(scope), scope["connection"]
+        result = _TOO_MANY_CONNECTIONS if connection.is_one_too_many else await self._route(request, receive)
         if isinstance(result, Answer):
-            await _send_whole(result, self._headers(request, result), send)
+            await self._send_whole(request, result, send)
             return
-        connection = scope["connection"]
-        connection.on_lost = result.cancel
+        connection.on_lost, request.model = result.cancel, result.model
         try:
             if connection.transport.is_closing():
+                self.access_log.record(request, CLIENT_LEFT, 0)
                 return
             event = await result.next_event()
-            headers = self._headers(request, event.answer)
             if isinstance(event, Done):
-                await _send_whole(event.answer, headers, send)
-            elif not await _send_stream(event, headers, result, send):
+                request.model = event.model
+                await self._send_whole(request, event.answer, send)
+            elif not await self._send_stream(request, event, result, send):
                 connection.transport.close()  # Only the lack of a last chunk can tell the client now.
                 connection.cycle.disconnected = True
         finally:
             connection.on_lost = None
             result.cancel()
+
+    async def _send_whole(self, request: HttpRequest, answer: Answer, send: Send) -> None:
+        body = b"" if answer.status in _WITHOUT_BODY else answer.body
+        await send(_head(answer, [*self._headers(request, answer), (b"content-length", b"%d" % len(body))]))
+        await send({"type": "http.response.body", "body": body})
+        self.access_log.record(request, answer.status, 0 if request.method == "HEAD" else len(body))
+
+    async def _send_stream(self, request: HttpRequest, first: Part, ticket: Ticket, send: Send) -> bool:
+        """False if the stream has failed, and has no way of its own to say so."""
+        await send(_head(first.answer, self._headers(request, first.answer)))
+        event: Part | Done = first
+        size = 0
+        while isinstance(event, Part):
+            await send({"type": "http.response.body", "body": event.answer.body, "more_body": True})
+            size += len(event.answer.body)
+            event = await ticket.next_event()
+        has_failed, request.model = event.answer.is_error, event.model
+        can_end = not has_failed or bool(
+            event.error_event and first.answer.media_type.startswith(EVENT_STREAM)
+        )
+        if can_end:
+            rest = event.error_event or event.answer.body
+            await send({"type": "http.response.body", "body": rest})
+            size += len(rest)
+        self.access_log.record(request, (event if has_failed else first).answer.status, size)
+        return can_end
 
     async def _route(self, request: HttpRequest, receive: Receive) -> Answer | Ticket:
         try:
@@ -100,7 +108,10 @@ class Application:
 
     def _headers(self, request: HttpRequest, answer: Answer) -> RawHeaders:
         """Called once for each reply, as it starts."""
-        return [(name.encode(), value.encode()) for name, value in answer.all_headers().items()]
+        given = answer.all_headers().items()
+        headers = [(name.encode(), value.encode()) for name, value in given if name.lower() != "x-request-id"]
+        headers.append((b"x-request-id", request.request_id.encode()))
+        return headers
 
     async def _read_body(self, request: HttpRequest, receive: Receive) -> bytes:
         self._refuse_if_too_large(int(request.headers.get("content-length", 0)))
@@ -109,7 +120,7 @@ class Application:
             while True:
                 message = await receive()
                 if message["type"] == "http.disconnect":
-                    raise BadRequest("The client has left.")
+                    raise Refusal(error_answer(CLIENT_LEFT, "ClientLeft", "The client has left."))
                 chunks.append(message["body"])
                 size += len(message["body"])
                 self._uploading += len(message["body"])
@@ -130,22 +141,3 @@ class Application:
 
 def _head(answer: Answer, headers: RawHeaders) -> dict[str, Any]:
     return {"type": "http.response.start", "status": answer.status, "headers": headers}
-
-
-async def _send_whole(answer: Answer, headers: RawHeaders, send: Send) -> None:
-    body = b"" if answer.status in _WITHOUT_BODY else answer.body
-    await send(_head(answer, [*headers, (b"content-length", b"%d" % len(body))]))
-    await send({"type": "http.response.body", "body": body})
-
-
-async def _send_stream(first: Part, headers: RawHeaders, ticket: Ticket, send: Send) -> bool:
-    """False if the stream has failed, and has no way of its own to say so."""
-    await send(_head(first.answer, headers))
-    event: Part | Done = first
-    while isinstance(event, Part):
-        await send({"type": "http.response.body", "body": event.answer.body, "more_body": True})
-        event = await ticket.next_event()
-    if event.answer.is_error and not (event.error_event and first.answer.media_type.startswith(EVENT_STREAM)):
-        return False
-    await send({"type": "http.response.body", "body": event.error_event or event.answer.body})
-    return True

@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import orjson
 
@@ -13,9 +13,11 @@ from loadbay.api.call import OPEN_INFERENCE, Call
 from loadbay.api.model_metadata import OPENAI_ROUTES, task_of
 from loadbay.api.openapi import openapi
 from loadbay.api.responses import json_response
+from loadbay.api.scope import may_use, visible
 from loadbay.frontends.server.access import Access, is_probe
 from loadbay.frontends.server.bodies import read_call
-from loadbay.frontends.server.http import Application, HttpRequest, Receive, Refusal, Send
+from loadbay.frontends.server.http import Application, Refusal, Send
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.site import Site, server_metadata
 from loadbay.frontends.server.ticket import Ticket
@@ -40,22 +42,22 @@ class InferenceRoutes:
 
     def _probe(self, request: HttpRequest) -> Answer:
         """These need no key, so nothing here submits a call."""
-        site, call = self._site, Call("", headers=request.sent_headers)
+        site, call = self._site, Call("", headers=request.sent_headers, allowed_models=request.allowed_models)
         match request.path:
             case ["ping"]:
-                return self._ping()
+                return self._ping(call)
             case ["v2", "health", "live"]:
                 return json_response({"live": True})
             case ["v2", "health", "ready"]:
-                return site.reports.readiness()
+                return site.entry_readiness(call)
             case ["v2", "models", name, "ready"]:
                 return _named(name, site.readiness(call, name))
             case ["v2", "models", name, "versions", version, "ready"]:
                 return _named(name, site.readiness(call, name, version))
             case ["_ready", *model]:
-                return site.reports.readiness(*model)
+                return site.entry_readiness(call, *model)
             case ["predictions", name, version, "_ready", *model] if site.is_base(name, version):
-                return site.reports.readiness(*model)
+                return site.entry_readiness(call, *model)
         return _no_route(request)
 
     def _route(self, request: HttpRequest) -> Answer | Ticket:
@@ -66,7 +68,7 @@ class InferenceRoutes:
             case ["explanations", name, *rest]:
                 return self._predict(_explaining(call), name, *_version_and_rest(rest))
             case ["ping"]:
-                return self._ping()
+                return self._ping(call)
             case ["invocations"]:
                 return self._predict(call, request.query.get("model_name") or site.pool.served.name)
             case ["models", name, "invoke"] | [name, "predict"]:
@@ -75,7 +77,9 @@ class InferenceRoutes:
                 name, _, verb = action.rpartition(":")
                 call.envelope = None if site.means_archive(name, call) else "kserve"
                 return self._predict(_explaining(call) if verb == "explain" else call, name)
-            case ["v1", "models", name] if name in site.pool.listing.models or site.is_base(name):
+            case ["v1", "models", name] if name in visible(call, site.pool.listing.models) or site.is_base(
+                name
+            ):
                 return self._v1_model(call, name)
             case ["v2", *_]:
                 return self._v2(request, call)
@@ -90,9 +94,8 @@ class InferenceRoutes:
         """On a thread, since many models would hold up the other requests."""
         _require_get(request)
         served, models = self._site.pool.served, self._site.reports.report()["models"]
-        needs_key = bool(self._access.keys)
-        document = await asyncio.to_thread(openapi, models, served.name, served.version, needs_key=needs_key)
-        return json_response(document)
+        describe = partial(openapi, needs_key=bool(self._access.keys), only=request.allowed_models)
+        return json_response(await asyncio.to_thread(describe, models, served.name, served.version))
 
     def _v2(self, request: HttpRequest, call: Call) -> Answer | Ticket:
         match request.path[1:]:
@@ -124,7 +127,10 @@ class InferenceRoutes:
     def _v1_model(self, call: Call, name: str) -> Answer:
         """KServe asks here whether a model is ready, and OpenAI's client asks for the model's card."""
         readiness = self._site.readiness(call, name)
-        if task_of(name, self._site.reports.report()["models"]) not in OPENAI_ROUTES:
+        if (
+            not may_use(call, name)
+            or task_of(name, self._site.reports.report()["models"]) not in OPENAI_ROUTES
+        ):
             return _named(name, readiness)
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "loadbay"}
         return json_response({**card, "name": name, "ready": not readiness.is_error})
@@ -133,35 +139,21 @@ class InferenceRoutes:
         call.route = self._site.route_for(call, name, version, rest)
         return self._site.submit(call, version)
 
-    def _ping(self) -> Answer:
-        is_ready = not self._site.reports.readiness().is_error
+    def _ping(self, call: Call) -> Answer:
+        is_ready = not self._site.entry_readiness(call).is_error
         return json_response({"status": "Healthy" if is_ready else "Unhealthy"}, 200 if is_ready else 503)
 
 
 class InferenceApplication(Application):
     """Gives each error under /v2 the protocol's `error`, whether a guard, the pool or a model made it."""
 
-    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        is_v2 = scope["path"].strip("/").partition("/")[0] == "v2"
-        await super().__call__(scope, receive, _adding_error(send) if is_v2 else send)
-
-
-def _adding_error(send: Send) -> Send:
-    start: dict[str, Any] = {}
-
-    async def sending(message: dict[str, Any]) -> None:
-        if message.get("status", 0) >= 400:
-            start.update(message)  # An error is never streamed, so its whole body comes next.
-            return
-        if start:
-            body = _with_error(message["body"])
-            own = {b"content-type": b"application/json", b"content-length": b"%d" % len(body)}
-            kept = [(name, value) for name, value in start["headers"] if name.lower() not in own]
-            await send({**start, "headers": [*kept, *own.items()]})
-            message = {**message, "body": body}
-        await send(message)
-
-    return sending
+    async def _send_whole(self, request: HttpRequest, answer: Answer, send: Send) -> None:
+        if answer.is_error and request.path[0] == "v2":
+            headers = {
+                name: value for name, value in answer.headers.items() if name.lower() != "content-type"
+            }
+            answer = Answer(_with_error(answer.body), status=answer.status, headers=headers)
+        await super()._send_whole(request, answer, send)
 
 
 def _with_error(body: bytes) -> bytes:

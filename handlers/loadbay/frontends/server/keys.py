@@ -1,74 +1,88 @@
-"""The clients' keys: one from `LOADBAY_KEY`, and any number from the keys file."""
+"""The clients: one from `LOADBAY_KEY`, and any number from the keys file, whose edits are followed."""
 
-import hashlib
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-import yaml
-from pydantic import Field, ValidationError, model_validator
+from loadbay.config.parsing import read_text
+from loadbay.failures import LoadError
+from loadbay.files.watching.read_leases import is_being_written
+from loadbay.frontends.server.keys_file import Entry, digest_of, invalid, parse_keys
+from loadbay.frontends.server.rates import TokenBucket
 
-from loadbay.config.parsing import read_document, read_text
-from loadbay.config.schema import Section
-from loadbay.failures import Failure, Kind, LoadError
+log = logging.getLogger("loadbay")
 
 DEFAULT_CLIENT = "default"
+_POLL_SECONDS = 0.5
 
 
-class Client(Section):
-    """One entry of the keys file."""
-
-    key: Annotated[str, Field(pattern=r"^[!-~]+$")] | None = None
-    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
-
-    @model_validator(mode="after")
-    def _has_one_key(self) -> "Client":
-        if bool(self.key) == bool(self.sha256):
-            raise ValueError("give either `key` or `sha256`.")
-        return self
+@dataclass(frozen=True)
+class Client:
+    name: str
+    models: frozenset[str] | None = None
+    """None for all."""
+    may_manage: bool = True
+    bucket: TokenBucket | None = None
 
 
 class Keys:
     def __init__(self, key: str | None = None, file: Path | None = None) -> None:
         """Raises `LoadError`."""
-        self._names = {_digest(key): DEFAULT_CLIENT} if key else {}
+        self._clients = self._of_variable = {digest_of(key): Client(DEFAULT_CLIENT)} if key else {}
+        self._file, self._text, self._problem = file, "", ""
         if file:
-            self._names |= _read(file)
+            self._text = read_text(file)
+            self._apply(parse_keys(file, self._text))
+        self._last_read = self._text
 
     def __bool__(self) -> bool:
-        return bool(self._names)
+        return bool(self._clients)
 
-    def client_of(self, key: str) -> str | None:
+    def client_of(self, key: str) -> Client | None:
         """Only digests are compared, so the time that it takes tells nothing of a key."""
-        return self._names.get(_digest(key))
+        return self._clients.get(digest_of(key))
 
+    async def follow(self) -> None:
+        while self._file:
+            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.to_thread(self.poll)
 
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
-
-
-def _read(file: Path) -> dict[str, str]:
-    """No message quotes the file, since any part of it may be a key."""
-    try:
-        document = read_document(file)
-    except LoadError as error:
-        raise _refusal("The keys file cannot be read as YAML in UTF-8.", error.failures[0].where) from None
-    if not isinstance(document.data, dict) or not document.data:
-        raise _refusal("It should map each client's name to its key, as in `web: {key: ...}`.", file.name)
-    if document.duplicates:
-        raise _refusal("This name comes twice.", f"{file.name}:{document.duplicates[0].line}")
-    names: dict[str, str] = {}
-    # Every value stays the text that was typed. YAML would make a number of the key 0123.
-    for name, entry in yaml.load(read_text(file), yaml.BaseLoader).items():
+    def poll(self) -> None:
+        """Applies an edit that two polls in a row have read. So a swap of links counts as any edit does."""
         try:
-            client = Client.model_validate(entry)
-        except ValidationError:
-            message = "A client needs either a `key` without spaces or a `sha256`, and takes nothing else."
-            raise _refusal(message, document.where(name)) from None
-        digest = _digest(client.key) if client.key else str(client.sha256).lower()
-        if names.setdefault(digest, name) != name:
-            raise _refusal(f"{names[digest]} has the same key.", document.where(name))
-    return names
+            if self._file:
+                self._take_edit(self._file)
+        except LoadError as error:
+            problem = f"{error.failures[0].where}: {error.failures[0].message}"
+            if problem != self._problem:
+                log.error("loadbay: the keys stay as they were. %s", problem)
+            self._problem = problem
 
+    def _take_edit(self, file: Path) -> None:
+        before, self._last_read = self._last_read, read_text(file)
+        text = self._last_read
+        if text != before or text == self._text:
+            self._problem = ""
+            return
+        # Half of a file may well be valid, with a shorter key or without a client's limits.
+        if is_being_written(file):
+            raise invalid("A program is still writing it.", file.name)
+        entries = parse_keys(file, text)
+        if self._text.endswith("\n") and not text.endswith(("\n", "}")):
+            raise invalid("It may be half written. If it is whole, end it with a newline.", file.name)
+        self._apply(entries)
+        self._text = text
+        log.info("loadbay: read the edited %s, which has %d clients", file.name, len(entries))
 
-def _refusal(message: str, where: str | None) -> LoadError:
-    return LoadError(Failure(Kind.CONFIG_INVALID, message, where=where))
+    def _apply(self, entries: Mapping[str, Entry]) -> None:
+        """No edit refills a client's bucket."""
+        now = time.monotonic()
+        used = {one.name: one.bucket.used(now) for one in self._clients.values() if one.bucket}
+        clients = dict(self._of_variable)
+        for name, entry in entries.items():
+            bucket = TokenBucket(entry.rate, now, used.get(name, 0)) if entry.rate else None
+            clients[entry.digest] = Client(name, entry.models, entry.manage, bucket)
+        self._clients = clients

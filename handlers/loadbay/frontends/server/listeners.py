@@ -5,6 +5,7 @@ import resource
 import socket
 import ssl
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import uvicorn
@@ -30,7 +31,8 @@ class Listeners:
         self._deadlines: asyncio.Task[None] | None = None
 
     async def serve(self, listener: socket.socket, app: Application, tls: ssl.SSLContext | None) -> None:
-        limits = self._limits
+        most = self._limits.connections
+        limits = replace(self._limits, connections=min(most, _allow_descriptors(most)))
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -39,9 +41,10 @@ class Listeners:
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=limits.idle_seconds,
-            limit_concurrency=min(limits.connections, _allow_descriptors(limits.connections)),
         )
-        connect = partial(Connection, limits, config=config, server_state=self._state, app_state={})
+        connect = partial(
+            Connection, limits, app.access_log, config=config, server_state=self._state, app_state={}
+        )
         handshake = limits.read_seconds if tls else None
         self._servers.append(
             await asyncio.get_running_loop().create_server(

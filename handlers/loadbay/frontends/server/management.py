@@ -12,7 +12,7 @@ from loadbay.config.schema import MOST_REPLICAS
 from loadbay.frontends.server.deployment.api_description import describe_model_api
 from loadbay.frontends.server.deployment.errors import bad_request, indented, no_resource, not_allowed
 from loadbay.frontends.server.deployment.registration import Registration
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 
 _PAGE = 100
 

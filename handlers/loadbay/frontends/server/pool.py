@@ -4,12 +4,14 @@ import asyncio
 import re
 import time
 from collections import Counter, deque
+from collections.abc import Iterator
 from typing import IO, Any
 
 from loadbay.api.call import Call, Done, Part
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.pending import event
 from loadbay.api.responses import error_response
+from loadbay.api.scope import may_use
 from loadbay.api.stock_errors import WORKER_DIED, is_full_queue, queue_is_full
 from loadbay.api.traffic import NO_MODEL, Traffic
 from loadbay.failures import Failure, Kind, human_bytes
@@ -95,7 +97,7 @@ class Pool:
 
         `asked_as` is the name and version that the client gave, which TorchServe's 503 repeats.
         """
-        model = self.named_model(call) or self._default_model()
+        model = self._queue_for(call)
         ticket = Ticket(call, model, self, client_timeout or self._patience)
         ticket.asked_as = asked_as
         if refusal := self._refusal(ticket, max_waiting):
@@ -116,16 +118,26 @@ class Pool:
 
     def named_model(self, call: Call) -> str | None:
         """For the queues alone. The engine reads the whole request, and has the last word."""
+        return next(self._named_models(call), None)
+
+    def _named_models(self, call: Call) -> Iterator[str]:
+        """The strongest first."""
         models = self.listing.models
         if (routed := call.route.partition("/")[0]) in models:
-            return routed
+            yield routed
+        yield from (name for name in call.names if name in models)
         in_json = _MODEL_IN_JSON.search(call.body)
-        names = [*call.names, in_json[1].decode() if in_json else ""]
-        return next((name for name in names if name in models), None)
+        if in_json and in_json[1].decode() in models:
+            yield in_json[1].decode()
 
-    def _default_model(self) -> str:
-        models, default = self.listing.models, self.listing.default
-        return next(iter(models)) if len(models) == 1 else default or NO_MODEL
+    def _queue_for(self, call: Call) -> str:
+        """Never that of a model which the call's key may not use, whatever its body says."""
+        for name in self._named_models(call):
+            if may_use(call, name):
+                return name
+        models = self.listing.models
+        default = next(iter(models)) if len(models) == 1 else self.listing.default
+        return default if default and may_use(call, default) else NO_MODEL
 
     def _refusal(self, ticket: Ticket, max_waiting: int | None) -> ModelBusy | None:
         name, limits = ticket.model, self._limits

@@ -10,18 +10,19 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from loadbay.frontends.server.access import Access
+from loadbay.frontends.server.access_log import AccessLog
 from loadbay.frontends.server.frontend_metrics import FrontendMetrics
 from loadbay.frontends.server.http import Application
 from loadbay.frontends.server.inference import InferenceApplication, InferenceRoutes
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.managed_site import ManagedSite
-from loadbay.frontends.server.management import ManagementRoutes
+from loadbay.frontends.server.managed_site import manage_site
 from loadbay.frontends.server.messages import Served
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.prometheus import MetricsRoutes
@@ -58,6 +59,7 @@ class ServerOptions:
     keys: Keys = field(default_factory=Keys)
     tls: Tls | None = None
     limits: Limits = field(default_factory=Limits)
+    access_log: AccessLog = field(default_factory=AccessLog)
 
     def url(self, listener: socket.socket) -> str:
         return f"{'https' if self.tls else 'http'}://{_address(*listener.getsockname()[:2])}"
@@ -94,6 +96,7 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
     metrics = FrontendMetrics()
     site = Site(Pool(served, limits, options.log_file), metrics)
     await site.pool.start()
+    following_keys = asyncio.create_task(options.keys.follow())
     try:
         await asyncio.sleep(0)  # The workers import torch while this process imports its own libraries.
         from loadbay.frontends.server.listeners import Listeners
@@ -101,16 +104,14 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
         listeners = Listeners(limits)
         access = Access(options.keys, is_loopback=is_loopback(options.inference))
         tls = options.tls.context() if options.tls else None
-        inference = InferenceApplication(access.guard, InferenceRoutes(site, access, limits), limits)
-        scraping = MetricsRoutes(lambda: [site], metrics.scraped, site.pool.custom_metrics)
+        guard, access_log = access.guard, options.access_log
+        inference = InferenceApplication(guard, InferenceRoutes(site, access, limits), limits, access_log)
+        management = Application(guard, partial(manage_site, site), limits, access_log)
+        scraping = MetricsRoutes(lambda: [site], metrics.scraped, site.pool.custom_metrics, access_log)
         for name, listener, application in [
             ("inference", options.inference, inference),
-            (
-                "management",
-                options.management,
-                Application(access.guard, ManagementRoutes(ManagedSite(site)), limits),
-            ),
-            ("metrics", options.metrics, Application(access.guard, scraping, limits)),
+            ("management", options.management, management),
+            ("metrics", options.metrics, Application(guard, scraping, limits, access_log)),
         ]:
             log.info("loadbay: the %s API is at %s", name, options.url(listener))
             await listeners.serve(listener, application, tls)
@@ -123,6 +124,7 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
         ends: list[asyncio.Future[Any]] = [drained, asyncio.create_task(hurry.wait())]
         await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     finally:
+        following_keys.cancel()
         await site.pool.stop()
         if grpc_port:
             await grpc_port.stop(_LAST_ANSWERS_SECONDS)
@@ -156,7 +158,8 @@ async def _serve_grpc(site: Site, access: Access, options: ServerOptions) -> "Gr
     from loadbay.frontends.server.rpc.predictions import Predictions
 
     methods = {**InferenceService(site).methods(), **Predictions(site).methods()}
-    grpc_port, host = GrpcPort(methods, access.guard, options.limits), options.inference.getsockname()[0]
+    grpc_port = GrpcPort(methods, access.guard, options.limits, options.access_log)
+    host = options.inference.getsockname()[0]
     tls = (options.tls.key.read_bytes(), options.tls.certificate.read_bytes()) if options.tls else None
     number = await grpc_port.serve(_address(host, options.grpc_port), tls)
     log.info("loadbay: the gRPC API is at %s", _address(host, number))

@@ -7,7 +7,9 @@ from typing import Any
 from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Call
 from loadbay.api.model_metadata import signature_of
-from loadbay.api.responses import json_response, no_route, not_found
+from loadbay.api.readiness import readiness
+from loadbay.api.responses import json_response, no_route, not_found, still_loading
+from loadbay.api.scope import forbidden, may_use, visible
 from loadbay.frontends.server.frontend_metrics import FrontendMetrics
 from loadbay.frontends.server.http import Refusal
 from loadbay.frontends.server.pool import Pool
@@ -50,23 +52,32 @@ class Site:
         """For a protocol that has a field for the name, which must not reach any other route."""
         is_route = (name.startswith("_") or name == "v1") and not self.is_base(name)
         if is_route or "/" in name + version:
-            return not_found("/".join(filter(None, [name, version])), self.pool.listing.models)
+            return not_found("/".join(filter(None, [name, version])), visible(call, self.pool.listing.models))
         call.route = self.route_for(call, name, version)
         return self._counted(call, version)
 
     def readiness(self, call: Call, name: str, version: str = "") -> Answer:
         """Of a model, or of the archive if the call names none. Only the call's headers are read."""
         try:
-            return self.reports.readiness(self._entry_for(call, name, version))
+            return self.entry_readiness(call, self._entry_for(call, name, version))
         except Refusal as refusal:
             return refusal.answer
+
+    def entry_readiness(self, call: Call, entry: str | None = None) -> Answer:
+        """Of one entry of the config, or of all that the call's key may use."""
+        if entry and not may_use(call, entry):
+            return forbidden()
+        if not self.pool.ready_workers:
+            return still_loading(["the worker"])
+        return readiness(self.reports.report(call.allowed_models), entry)
 
     def metadata(self, call: Call, name: str, version: str = "") -> dict[str, Any]:
         """In the Open Inference Protocol's form. Raises `Refusal` for a model that cannot answer."""
         entry, models = self._entry_for(call, name, version), self.reports.report()["models"]
         entry = entry or (next(iter(models)) if len(models) == 1 else self.pool.listing.default)
-        if (readiness := self.reports.readiness(entry)).is_error and (entry or not models):
-            raise Refusal(readiness)
+        state = self.entry_readiness(call, entry)
+        if state.is_error and (entry or not models):
+            raise Refusal(state)
         facts = models.get(entry, {})
         return {
             "name": name,
@@ -79,9 +90,11 @@ class Site:
         """None for the archive as a whole. An existing archive's version may be another entry's."""
         route = self.route_for(call, name, version) or call.names.header or call.names.attribute
         entry, _, version = route.partition("/")
+        if entry and not may_use(call, entry):
+            raise Refusal(forbidden())
         if not version:
             return entry or None
-        models = self.reports.report()["models"]
+        models = self.reports.report(call.allowed_models)["models"]
         own = models.get(entry)
         if own and own.get("task") == "handler" and "version" not in own:
             return entry  # Only its load can tell its version.
@@ -100,17 +113,20 @@ class Site:
             return self._counted(call, version)
         match call.route.split("/", 1):
             case ["_status"]:
-                return json_response(self.reports.report())
+                return json_response(self.reports.report(call.allowed_models))
             case ["_ready", *name]:
-                return self.reports.readiness(*name)
+                return self.entry_readiness(call, *name)
             case ["_ui"] if self.pool.listing.has_page:
-                return self.reports.page()
+                return self.reports.page(call.allowed_models)
             case ["_ui"]:
-                return no_route(call.route, ["_status", "_ready", *self.pool.listing.models])
+                return no_route(call.route, ["_status", "_ready", *visible(call, self.pool.listing.models)])
         return self._counted(call, version)
 
-    def _counted(self, call: Call, version: str) -> Ticket:
+    def _counted(self, call: Call, version: str) -> Answer | Ticket:
         """TorchServe's request metrics name the archive, and its version if the client did."""
+        routed = call.route.partition("/")[0]
+        if routed not in ("", "v1") and not may_use(call, routed):
+            return forbidden()
         ticket, served = self.pool.submit(call), self.pool.served
         if self._metrics:
             named = version if version == served.version else None

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from loadbay.answer import Answer
 from loadbay.frontends.server.access import Access
-from loadbay.frontends.server.bodies import new_call_id
+from loadbay.frontends.server.access_log import AccessLog
 from loadbay.frontends.server.deployment.api_description import describe_apis
 from loadbay.frontends.server.deployment.errors import indented, not_allowed
 from loadbay.frontends.server.deployment.properties import Address, Settings
 from loadbay.frontends.server.deployment.tokens import Tokens
 from loadbay.frontends.server.frontend_metrics import FrontendMetrics
-from loadbay.frontends.server.http import Application, HttpRequest, Receive, Routes
+from loadbay.frontends.server.http import Application, Routes
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.listeners import bind
@@ -38,20 +39,17 @@ class Port(Application):
         tokens: Tokens | None,
         limits: Limits,
         metrics: FrontendMetrics,
+        access_log: AccessLog,
     ) -> None:
-        super().__init__(self._admit, self._answer, limits)
+        super().__init__(self._admit, self._answer, limits, access_log)
         self._apis, self._tokens, self._metrics = apis, tokens, metrics
         cors = {part: settings.text(f"cors_allowed_{part}") for part in ("origin", "methods", "headers")}
         allowed = {f"access-control-allow-{part}": value for part, value in cors.items() if value}
         self._cors = [(name.encode(), value.encode()) for name, value in allowed.items()]
         self._no_cache = [(name.encode(), value.encode()) for name, value in _NO_CACHE.items()]
-        self._own_names = {b"x-request-id", *(name for name, _ in self._no_cache)}
+        self._own_names = {name for name, _ in self._no_cache}
         self._allowed_origin = cors["origin"]
         self._keyless = Access(Keys(), is_loopback=False)
-
-    async def _route(self, request: HttpRequest, receive: Receive) -> Answer | Ticket:
-        request.id = new_call_id()
-        return await super()._route(request, receive)
 
     def _headers(self, request: HttpRequest, answer: Answer) -> list[tuple[bytes, bytes]]:
         self._metrics.count_status(answer.status)
@@ -59,7 +57,6 @@ class Port(Application):
         return [
             *(header for name, header in given.items() if name not in self._own_names),
             *(header for header in self._cors if header[0] not in given),
-            (b"x-request-id", request.id.encode()),
             *self._no_cache,
         ]
 

@@ -1,34 +1,33 @@
 """Gathers a deployment's gauges, and in the log mode writes its metrics to TorchServe's two files."""
 
 import asyncio
-import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from functools import lru_cache
-from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from loadbay.frontends.server.access_log import AccessLog
 from loadbay.frontends.server.deployment.registry import Registry
 from loadbay.frontends.server.deployment.system_metrics import system_gauges
+from loadbay.frontends.server.log_files import append
 from loadbay.frontends.server.messages import Listing
 from loadbay.frontends.server.prometheus import MetricsRoutes
 from loadbay.frontends.server.site import Site
 
 _TICK_SECONDS = 0.2
-_FILE_BYTES, _OLD_FILES = 100 << 20, 5
 _FIRST_WORKER_ID = 9000
 
 
 class DeploymentMetrics:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, access_log: AccessLog) -> None:
         self._registry, self._settings, self._metrics = registry, registry.settings, registry.metrics
         self._of_models = registry.site.pool.custom_metrics
         self._folder = Path(os.environ.get("METRICS_LOCATION") or self._settings.logs).absolute()
         self._listings: dict[Site, Listing] = {}
         self._load_times: dict[tuple[str, str], float] = {}
-        self.routes = MetricsRoutes(self._sites, self._metrics.scraped, self._of_models)
+        self.routes = MetricsRoutes(self._sites, self._metrics.scraped, self._of_models, access_log)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -88,25 +87,10 @@ class DeploymentMetrics:
 
 
 def _append(file: Path, lines: Iterable[tuple[float, str]]) -> None:
-    """The file is opened each time, so a tool may move it away."""
-    text = "\n".join(f"{_date(int(at))},{int(at % 1 * 1000):03} - {line}" for at, line in lines)
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("a", encoding="utf-8") as log_file:
-            log_file.write(f"{text}\n")
-            is_full = log_file.tell() > _FILE_BYTES
-        if is_full:
-            with closing(RotatingFileHandler(file, backupCount=_OLD_FILES, delay=True)) as handler:
-                handler.doRollover()
-    except OSError as error:
-        _warn_once(f"loadbay: metrics are being lost, since {file} cannot be written: {error.strerror}")
+    text = "".join(f"{_date(int(at))},{int(at % 1 * 1000):03} - {line}\n" for at, line in lines)
+    append(file, text.encode())
 
 
 @lru_cache(8)
 def _date(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(second))
-
-
-@lru_cache(8)
-def _warn_once(message: str) -> None:
-    logging.getLogger("loadbay").warning("%s", message)

@@ -8,7 +8,7 @@ from loadbay.frontends.server.bodies import read_call
 from loadbay.frontends.server.deployment.api_description import describe_model_api
 from loadbay.frontends.server.deployment.errors import bad_request, indented, no_resource
 from loadbay.frontends.server.deployment.registry import Registry
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.site import server_metadata
 from loadbay.frontends.server.ticket import Ticket

@@ -14,7 +14,6 @@ from loadbay.answer import Answer, joined
 from loadbay.api.call import Call, Part
 from loadbay.config.schema import MOST_REPLICAS
 from loadbay.failures import printable, traceback_text
-from loadbay.frontends.server.bodies import new_call_id
 from loadbay.frontends.server.deployment.errors import (
     ApiError,
     bad_request,
@@ -31,6 +30,7 @@ from loadbay.frontends.server.deployment.properties import Settings
 from loadbay.frontends.server.deployment.registration import RUNTIMES, Registration, tuning_of
 from loadbay.frontends.server.deployment.snapshots import write_snapshot
 from loadbay.frontends.server.deployment.startup import startup_registrations
+from loadbay.frontends.server.http_request import new_call_id
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.management import PROCESSING, Status, check_workers, page_of
 from loadbay.frontends.server.ticket import Ticket

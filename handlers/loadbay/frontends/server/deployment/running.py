@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import IO, Any
 
+from loadbay.frontends.server.access_log import open_access_log
 from loadbay.frontends.server.deployment.http_ports import Port, url_of
 from loadbay.frontends.server.deployment.metrics import DeploymentMetrics
 from loadbay.frontends.server.deployment.prediction_routes import PredictionRoutes
@@ -48,6 +49,7 @@ async def run_deployment(
     _set_variables(settings)
     limits = Limits(settings.number("max_request_size"), settings.number("max_response_size"))
     async with AsyncExitStack() as stack:
+        access_log = stack.enter_context(open_access_log(settings.logs))
         tokens = None
         if not settings.flag("disable_token_authorization"):
             tokens = Tokens(Path("key_file.json").absolute(), float(settings.text("token_expiration_min")))
@@ -58,7 +60,7 @@ async def run_deployment(
         stack.push_async_callback(registry.stop)
         await registry.start()
 
-        metrics = DeploymentMetrics(registry)
+        metrics = DeploymentMetrics(registry, access_log)
         await stack.enter_async_context(metrics.running())
         workflows = Workflows(registry, stack.enter_context(private_folder()), limits)
         stack.callback(workflows.close)
@@ -74,11 +76,12 @@ async def run_deployment(
             for api in apis:
                 log.info("loadbay: the %s API is at %s", api, url_of(address, listener))
             context: ssl.SSLContext | None = tls.context() if tls and address.scheme == "https" else None
-            await listeners.serve(listener, Port(apis, settings, tokens, limits, registry.metrics), context)
+            port = Port(apis, settings, tokens, limits, registry.metrics, access_log)
+            await listeners.serve(listener, port, context)
         await import_grpc()
         from loadbay.frontends.server.rpc.deployment_ports import serve_grpc
 
-        stop_grpc = await serve_grpc(registry, tokens, tls, limits)
+        stop_grpc = await serve_grpc(registry, tokens, tls, limits, access_log)
         stack.push_async_callback(stop_grpc, _LAST_ANSWERS_SECONDS)
         log.info("Model server started.")
         on_started()

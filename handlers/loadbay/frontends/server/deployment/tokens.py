@@ -10,7 +10,7 @@ from pathlib import Path
 from loadbay.answer import Answer
 from loadbay.frontends.server.access import hide_key
 from loadbay.frontends.server.deployment.errors import ApiError
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 
 _EXPIRING = ("management", "inference")
 _REASON = "failed. Token either incorrect, expired, or not provided correctly"

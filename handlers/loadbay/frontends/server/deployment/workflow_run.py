@@ -8,11 +8,11 @@ import orjson
 
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Field
-from loadbay.frontends.server.bodies import new_call_id
 from loadbay.frontends.server.deployment.errors import ApiError, error_in, indented
 from loadbay.frontends.server.deployment.registry import Registry, whole_answer
 from loadbay.frontends.server.deployment.workflow_spec import WorkflowSpec
 from loadbay.frontends.server.http import Refusal
+from loadbay.frontends.server.http_request import new_call_id
 
 
 async def run_workflow(spec: WorkflowSpec, call: Call, registry: Registry) -> Answer:

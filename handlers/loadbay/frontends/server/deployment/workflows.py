@@ -20,7 +20,8 @@ from loadbay.frontends.server.deployment.registration import Registration
 from loadbay.frontends.server.deployment.registry import Registry
 from loadbay.frontends.server.deployment.workflow_run import run_workflow
 from loadbay.frontends.server.deployment.workflow_spec import InvalidWorkflow, WorkflowSpec, read_workflow
-from loadbay.frontends.server.http import HttpRequest, Routes
+from loadbay.frontends.server.http import Routes
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.management import first_values, json_values, number_in, page_of
 from loadbay.frontends.server.ticket import Ticket
@@ -51,6 +52,7 @@ class Workflows:
             if len(request.path) < 2 or request.path[0].lower() != "wfpredict":
                 return await others(request)
             call = read_call(request, self._limits.form_fields, guesses_type=False)
+            call.headers = {**call.headers, "x-request-id": request.request_id}  # Each node has its own call.
             return await run_workflow(self._find(request.path[1]).spec, call, self._registry)
 
         return routes

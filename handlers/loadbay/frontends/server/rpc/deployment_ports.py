@@ -7,10 +7,11 @@ from functools import partial
 
 from grpc import StatusCode
 
+from loadbay.frontends.server.access_log import AccessLog
 from loadbay.frontends.server.deployment.errors import ApiError
 from loadbay.frontends.server.deployment.registry import Registry
 from loadbay.frontends.server.deployment.tokens import Tokens
-from loadbay.frontends.server.http import HttpRequest
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.rpc.deployment_predictions import DeploymentPredictions
 from loadbay.frontends.server.rpc.deployment_tensors import DeploymentTensors
@@ -23,7 +24,7 @@ log = logging.getLogger("loadbay")
 
 
 async def serve_grpc(
-    registry: Registry, tokens: Tokens | None, tls: Tls | None, limits: Limits
+    registry: Registry, tokens: Tokens | None, tls: Tls | None, limits: Limits, access_log: AccessLog
 ) -> Callable[[float], Awaitable[None]]:
     """Gives a function that stops both, and gives their calls so many seconds. Raises `OSError`."""
     settings, ports = registry.settings, list[GrpcPort]()
@@ -46,7 +47,7 @@ async def serve_grpc(
             host = f"[{host.strip('[]')}]" if ":" in host else host
             if number > 65535:
                 raise OSError(f"`grpc_{api}_port` is {number}, and the highest port is 65535.")
-            port = GrpcPort(methods, partial(_require_key, tokens, api), limits)
+            port = GrpcPort(methods, partial(_require_key, tokens, api), limits, access_log)
             number = await port.serve(f"{host}:{number}", pair)
             ports.append(port)
             log.info("loadbay: the gRPC %s API is at %s:%d", api, host, number)
@@ -61,4 +62,4 @@ def _require_key(tokens: Tokens | None, api: str, request: HttpRequest) -> None:
         if tokens:
             tokens.require(api, request)
     except ApiError as error:
-        raise Aborted(StatusCode.PERMISSION_DENIED, error.message) from None
+        raise Aborted(StatusCode.PERMISSION_DENIED, error.message, error.status) from None

@@ -9,9 +9,9 @@ from grpc import StatusCode
 
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Field
-from loadbay.frontends.server.bodies import new_call_id
 from loadbay.frontends.server.deployment.errors import ApiError, bad_request, error_in, indented
 from loadbay.frontends.server.deployment.registry import Registry
+from loadbay.frontends.server.http_request import new_call_id
 from loadbay.frontends.server.rpc.predictions import MESSAGES, SERVICE
 from loadbay.frontends.server.rpc.service import Aborted, Method, Methods, Rpc
 from loadbay.frontends.server.rpc.stock_statuses import aborted
@@ -82,9 +82,9 @@ def _call(rpc: Rpc, request: Any, *, may_stream: bool) -> Call:
         headers[_ID] = request.sequence_id
         headers |= {flag: "true" for flag in (_START, _END) if _is_set(request, flag)}
     fields = {name: Field(request.input[name]) for name in sorted(request.input)}
-    return Call(
-        new_call_id(), "", headers, b"", fields, "grpc", may_stream=may_stream, wants_tokens=may_stream
-    )
+    call = Call(new_call_id(), "", headers, b"", fields, "grpc")
+    call.may_stream = call.wants_tokens = may_stream
+    return rpc.own(call)
 
 
 def _is_set(request: Any, flag: str) -> bool:

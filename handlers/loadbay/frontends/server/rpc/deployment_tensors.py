@@ -48,7 +48,7 @@ class DeploymentTensors:
 
     async def _infer(self, rpc: Rpc) -> Any:
         request = await rpc.read(MESSAGES["InferRequest"])
-        call = call_of(request, rpc.headers, rpc.limits.request_bytes, as_torchserve=True)
+        call = rpc.own(call_of(request, rpc.headers, rpc.limits.request_bytes, as_torchserve=True))
         name, version = request.model_name, request.model_version or None
         try:
             served = self._registry.resolve(name, version).version

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-from loadbay.api.call import Call
 from loadbay.frontends.server.rpc.definitions import define
 from loadbay.frontends.server.rpc.service import Method, Methods, Rpc
 from loadbay.frontends.server.rpc.tensor_messages import CONTENTS, call_of, fill_response
@@ -67,11 +66,11 @@ class InferenceService:
         return MESSAGES["Flag"](value=True)
 
     async def _is_ready(self, rpc: Rpc) -> Any:
-        return MESSAGES["Flag"](value=not self._site.reports.readiness().is_error)
+        return MESSAGES["Flag"](value=not self._site.entry_readiness(rpc.question()).is_error)
 
     async def _is_model_ready(self, rpc: Rpc) -> Any:
         model = await rpc.read(MESSAGES["Model"])
-        readiness = self._site.readiness(Call("", headers=rpc.headers), model.name, model.version)
+        readiness = self._site.readiness(rpc.question(), model.name, model.version)
         return MESSAGES["Flag"](value=not readiness.is_error)
 
     async def _server_metadata(self, rpc: Rpc) -> Any:
@@ -79,13 +78,15 @@ class InferenceService:
 
     async def _model_metadata(self, rpc: Rpc) -> Any:
         model = await rpc.read(MESSAGES["Model"])
-        metadata = self._site.metadata(Call("", headers=rpc.headers), model.name, model.version)
+        metadata = self._site.metadata(rpc.question(), model.name, model.version)
         return MESSAGES["ModelMetadata"](**metadata)
 
     async def _infer(self, rpc: Rpc, *, as_torchserve: bool) -> Any:
         request = await rpc.read(MESSAGES["InferRequest"])
         call = call_of(request, rpc.headers, rpc.limits.request_bytes, as_torchserve=as_torchserve)
-        answer = await rpc.follow(self._site.predict(call, request.model_name, request.model_version))
+        answer = await rpc.follow(
+            self._site.predict(rpc.own(call), request.model_name, request.model_version)
+        )
         response = MESSAGES["InferResponse"](
             model_name=answer.headers.get("X-Model", request.model_name),
             model_version=request.model_version or self._site.pool.served.version,

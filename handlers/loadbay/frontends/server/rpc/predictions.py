@@ -6,7 +6,7 @@ import orjson
 
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Field
-from loadbay.frontends.server.bodies import new_call_id
+from loadbay.frontends.server.http_request import new_call_id
 from loadbay.frontends.server.rpc.definitions import define
 from loadbay.frontends.server.rpc.service import Method, Methods, Rpc
 from loadbay.frontends.server.site import Site
@@ -45,7 +45,7 @@ class Predictions:
         }
 
     async def _ping(self, rpc: Rpc) -> Any:
-        status = "Unhealthy" if self._site.reports.readiness().is_error else "Healthy"
+        status = "Unhealthy" if self._site.entry_readiness(rpc.question()).is_error else "Healthy"
         return MESSAGES["Health"](health=orjson.dumps({"status": status}).decode())
 
     async def _predict(self, rpc: Rpc) -> Any:
@@ -83,9 +83,9 @@ class Predictions:
         headers = dict(rpc.headers)
         if request.sequence_id:
             headers["ts_request_sequence_id"] = request.sequence_id
-        return Call(
-            new_call_id(), "", headers, b"", fields, "grpc", may_stream=may_stream, wants_tokens=may_stream
-        )
+        call = Call(new_call_id(), "", headers, b"", fields, "grpc")
+        call.may_stream = call.wants_tokens = may_stream
+        return rpc.own(call)
 
 
 def _response(request: Any, answer: Answer) -> Any:

@@ -9,8 +9,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from loadbay.answer import Answer, error_answer
-from loadbay.api.call import Done, Part
-from loadbay.frontends.server.http import Refusal
+from loadbay.api.call import Call, Done, Part
+from loadbay.frontends.server.http import Guard, Refusal
+from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.limits import Limits
 from loadbay.frontends.server.ticket import Ticket
 from loadbay.model import BadRequest
@@ -23,18 +24,41 @@ _MOST_METADATA = 8
 class Aborted(Exception):
     """Raise this to end a call with exactly this status and these details."""
 
-    def __init__(self, status: Any, details: str) -> None:
-        self.status, self.details = status, details
+    def __init__(self, status: Any, details: str, http_status: int) -> None:
+        """The access log has `http_status`."""
+        self.status, self.details, self.http_status = status, details, http_status
 
 
 class Rpc:
     """One gRPC call."""
 
     def __init__(
-        self, context: Any, headers: dict[str, str], limits: Limits, stopping: asyncio.Event
+        self, context: Any, request: HttpRequest, guard: Guard, limits: Limits, stopping: asyncio.Event
     ) -> None:
-        self.headers, self.limits = headers, limits
-        self._context, self._stopping = context, stopping
+        self.headers, self.limits, self.sent_bytes = request.sent_headers, limits, 0
+        self.answer_headers: Mapping[str, str] = {}
+        self._context, self._request, self._guard, self._stopping = context, request, guard, stopping
+        self._has_made_a_call = False
+
+    def admit(self) -> None:
+        self._guard(self._request)
+
+    def own(self, call: Call) -> Call:
+        """Gives the call this one's client and request id."""
+        request = self._request
+        call.allowed_models, call.client = request.allowed_models, request.client
+        if self._has_made_a_call:  # Each message of a stream keeps an id of its own.
+            call.headers = {**call.headers, "x-request-id": request.request_id}
+        else:
+            call.id, self._has_made_a_call = request.id, True
+        return call
+
+    def question(self) -> Call:
+        """For a method that runs no model."""
+        return self.own(Call("", headers=self.headers))
+
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("x-request-id", self._request.request_id), *_metadata_of(self.answer_headers))
 
     async def read(self, message_class: Any) -> Any:
         """The one message of a call that has one."""
@@ -44,7 +68,11 @@ class Rpc:
         return message
 
     async def read_each(self, message_class: Any) -> AsyncIterator[Any]:
-        """Until the client closes its side. A client that is silent does not hold up the server's stop."""
+        """Until the client closes its side. A client that is silent does not hold up the server's stop.
+
+        Each message counts towards its client's rate, and none is taken once the key has been removed.
+        """
+        is_first = True
         while not self._stopping.is_set():
             tasks = [asyncio.ensure_future(one) for one in (self._context.read(), self._stopping.wait())]
             try:
@@ -57,11 +85,16 @@ class Rpc:
             message = _parsed(message_class, tasks[0].result())
             if message is None:
                 return
+            if not is_first:
+                self.admit()
+            is_first = False
             yield message
         raise Refusal(error_answer(503, "ServiceUnavailableException", "The server is stopping."))
 
     async def write(self, message: Any) -> None:
-        await _within(self.limits.write_seconds, self._context.write(message.SerializeToString()))
+        data = message.SerializeToString()
+        await _within(self.limits.write_seconds, self._context.write(data))
+        self.sent_bytes += len(data)
 
     async def follow(
         self, result: Answer | Ticket, on_part: Callable[[Answer], Awaitable[None]] | None = None
@@ -70,7 +103,7 @@ class Rpc:
         answer = await self.last_answer(result, on_part)
         if answer.is_error:
             raise Refusal(answer)
-        self._context.set_trailing_metadata(metadata_of(answer))
+        self.answer_headers = answer.headers
         return answer
 
     async def last_answer(
@@ -79,12 +112,14 @@ class Rpc:
         """It may be an error."""
         if isinstance(result, Answer):
             return result
+        self._request.model = result.model
         try:
             event: Part | Done = await result.next_event()
             while isinstance(event, Part):
                 if on_part:
                     await on_part(event.answer)
                 event = await result.next_event()
+            self._request.model = event.model
             return event.answer
         finally:
             result.cancel()
@@ -102,13 +137,13 @@ Methods = Mapping[str, Method]
 """By path: /PACKAGE.SERVICE/METHOD."""
 
 
-def metadata_of(answer: Answer) -> tuple[tuple[str, str], ...]:
+def _metadata_of(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     """Headers such as `X-Model` and `X-Truncated`. Clients take only some 8 KiB of metadata."""
-    pairs = ((name.lower(), value) for name, value in answer.headers.items())
+    pairs = ((name.lower(), value) for name, value in headers.items() if name.lower() != "x-request-id")
     valid = [
         pair for pair in pairs if _METADATA_NAME.fullmatch(pair[0]) and _METADATA_VALUE.fullmatch(pair[1])
     ]
-    valid.sort(key=lambda pair: not pair[0].startswith(("x-model", "x-truncated", "x-request-id")))
+    valid.sort(key=lambda pair: not pair[0].startswith(("x-model", "x-truncated")))
     return tuple(valid[:_MOST_METADATA])
 
 

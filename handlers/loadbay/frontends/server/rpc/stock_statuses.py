@@ -35,4 +35,4 @@ def aborted(error: ApiError, status: Any = None) -> Aborted:
     usual = StatusCode.FAILED_PRECONDITION if error.status < 500 else StatusCode.INTERNAL
     message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
     type_ = f"org.pytorch.serve.{_PACKAGES.get(error.type, 'http')}.{error.type[:80]}"
-    return Aborted(status or _BY_HTTP_STATUS.get(error.status, usual), f"{message}\n{type_}")
+    return Aborted(status or _BY_HTTP_STATUS.get(error.status, usual), f"{message}\n{type_}", error.status)

@@ -16,7 +16,7 @@ import orjson
 from loadbay.answer import Answer
 from loadbay.api.answer_values import as_json
 from loadbay.api.call import OPEN_INFERENCE, Call
-from loadbay.frontends.server.bodies import new_call_id
+from loadbay.frontends.server.http_request import new_call_id
 from loadbay.model import BadRequest
 from loadbay.models.tasks.oip_bytes import (
     BYTES,
