@@ -24,6 +24,7 @@ from benchmarks.workloads import CACHE
 
 CONTENDERS = [*SERVERS, "loadbay-optimize", "loadbay-continuous", "loadbay-continuous-8", "loadbay-ranks"]
 CONTENDERS += ["loadbay-server", "loadbay-replicas", "stock-float32", "mlserver-optimize", "mlserver-onnx"]
+CONTENDERS += ["loadbay-keys"]
 
 
 def setting(text: str) -> tuple[str, str, list]:

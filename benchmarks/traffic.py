@@ -27,8 +27,9 @@ class Traffic:
     bodies: dict[int, set[bytes]] = field(default_factory=lambda: defaultdict(set))  # by request
 
 
-def post(path: str, content_type: str, body: bytes) -> bytes:
+def post(path: str, content_type: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
     head = f"POST {path} HTTP/1.1\r\nHost: {LOOPBACK}\r\nContent-Type: {content_type}\r\n"
+    head += "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 

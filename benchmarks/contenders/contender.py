@@ -26,6 +26,8 @@ from benchmarks.workloads import Served, onnx_file
 from loadbay.cli.ports import LOOPBACK, Ports
 from loadbay.cli.programs import environment
 
+KEY = "the-key-of-the-benchmark"
+_REQUEST_ID = "0b6f2c1e-7d54-4f0a-9a53-3c8e1d2b7f60"
 _START_SECONDS = 600
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -42,6 +44,8 @@ class Settings:
     fast_queue: bool = True  # LitServe's ZeroMQ transport
     continuous: bool = False  # loadbay's continuousBatching, under which `batch` is the requests it may hold
     own_server: bool = False  # loadbay's own frontend, in place of TorchServe's
+    keys: bool = False  # on the own server, a request has an id, and a key with a scope and a rate
+    access_log: bool = True  # the own server's
     model_threads: bool = False  # MLServer runs each model on a thread of its own
     ranks: int = 1  # over which loadbay splits a language model
     replicas: int = 1  # loadbay's processes for an image model
@@ -78,6 +82,9 @@ class Contender(ABC):
         """What the server says of itself, to be kept with the figures."""
         return {}
 
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {KEY}", "X-Request-ID": _REQUEST_ID} if self.settings.keys else {}
+
     def python_path(self) -> list[Path]:
         return [ROOT]
 
@@ -89,7 +96,8 @@ class Contender(ABC):
         return {"task": model.task, "folder": str(model.folder), **tuning}
 
     def get(self, path: str, port: int | None = None) -> requests.Response:
-        return requests.get(f"http://{LOOPBACK}:{port or self.ports.inference}{path}", timeout=_START_SECONDS)
+        url = f"http://{LOOPBACK}:{port or self.ports.inference}{path}"
+        return requests.get(url, headers=self.headers(), timeout=_START_SECONDS)
 
     @contextmanager
     def running(self):

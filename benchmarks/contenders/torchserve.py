@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.contenders.contender import Contender
+from benchmarks.contenders.contender import KEY, Contender
 from benchmarks.environments import ROOT
 from benchmarks.traffic import post
 from benchmarks.workloads import Served
@@ -40,10 +40,10 @@ class TorchServe(Contender):
 
     def post(self, path: str, payload) -> bytes:
         if isinstance(payload, bytes):
-            return post(path, "image/jpeg", payload)
+            return post(path, "image/jpeg", payload, self.headers())
         if isinstance(payload, str):
-            return post(path, "text/plain", payload.encode())
-        return post(path, "application/json", json.dumps(payload).encode())
+            return post(path, "text/plain", payload.encode(), self.headers())
+        return post(path, "application/json", json.dumps(payload).encode(), self.headers())
 
 
 class Loadbay(TorchServe):
@@ -68,7 +68,7 @@ class Loadbay(TorchServe):
         (folder / "model-config.yaml").write_text(yaml.safe_dump(config))
         shutil.copy(ROOT / "benchmarks/user_classes.py", folder)
         if self.settings.own_server:
-            return ["loadbay", "serve", folder, "--port", str(self.ports.inference)]
+            return ["loadbay", "serve", folder, "--port", str(self.ports.inference), *self._own_flags(home)]
         link(folder, home / "store", "zoo")
         return self.command(home, ["zoo=zoo"])
 
@@ -84,6 +84,14 @@ class Loadbay(TorchServe):
 
     def remarks(self):
         return self.get(f"{_BASE}/_status").json()["models"]
+
+    def _own_flags(self, home: Path) -> list:
+        flags = [] if self.settings.access_log else ["--no-access-log"]
+        if not self.settings.keys:
+            return flags
+        client = {"key": KEY, "models": [model.name for model in self.models], "rate": "1000000/s"}
+        (home / "keys.yaml").write_text(yaml.safe_dump({"bench": client}))
+        return [*flags, "--keys", home / "keys.yaml"]
 
     def _entry(self, model: Served) -> dict:
         if model.archive:

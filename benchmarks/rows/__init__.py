@@ -7,6 +7,7 @@ from benchmarks.rows.huggingface import huggingface
 from benchmarks.rows.lazy_models import budget, scaling
 from benchmarks.rows.llm import llm
 from benchmarks.rows.neighbours import neighbours
+from benchmarks.rows.overhead import overhead
 from benchmarks.rows.releases import releases
 from benchmarks.rows.speed import bfloat16, handler, mixed, tiny
 
@@ -20,6 +21,7 @@ ROWS = {
         tiny,
         handler,
         frontends,
+        overhead,
         workers,
         large,
         mixed,

@@ -34,7 +34,7 @@ def tiny(plan: Plan) -> Result:
     """A tiny model"""
     # The frontend waits its whole `maxBatchDelay` for a batch that the clients cannot fill.
     continuous = {"loadbay-continuous": CONTINUOUS, "loadbay-continuous-8": replace(CONTINUOUS, batch=8)}
-    result = _race(
+    result = race(
         plan,
         plan.entries(TINY | continuous | {"loadbay-server": OWN_SERVER}),
         workloads.tiny(),
@@ -53,7 +53,7 @@ def tiny(plan: Plan) -> Result:
 def handler(plan: Plan) -> Result:
     """An existing handler on a tiny model"""
     contenders = {"loadbay-start": TINY["stock"], "stock": TINY["stock"]}
-    result = _race(plan, plan.entries(contenders), workloads.tiny(), jvm_warm_up=3)
+    result = race(plan, plan.entries(contenders), workloads.tiny(), jvm_warm_up=3)
     ours, stock = (result.best(RATE, name) for name in contenders)
     result.compare(RATE, ours, stock, at_least=1.0)
     result.compare(P99, ours, stock)
@@ -66,7 +66,7 @@ def mixed(plan: Plan) -> Result:
     tuned["mlserver-onnx"] = replace(MIXED["mlserver"], onnx=True)
     one_worker_modes = {"loadbay-continuous": CONTINUOUS, "loadbay-replicas": replace(CONTINUOUS, replicas=2)}
     entries = plan.entries(MIXED | tuned | one_worker_modes)
-    result = _race(plan, entries, workloads.demo())
+    result = race(plan, entries, workloads.demo())
     for entry in entries:
         if entry.name.startswith("loadbay") and entry.settings.replicas > 1:
             running = result.remarks[entry.label]["resnet"].get("replicas", 1)
@@ -101,7 +101,7 @@ def bfloat16(plan: Plan) -> Result:
     if not is_native and not plan.only:  # Emulated, one picture takes seconds.
         contenders = {"loadbay": contenders["loadbay"]}
     contenders["stock-float32"] = MIXED["stock"]
-    result = _race(plan, plan.entries(contenders), workloads.demo())
+    result = race(plan, plan.entries(contenders), workloads.demo())
     ours = result.best(RATE, "loadbay")
     result.compare(RATE, ours, result.best(RATE, "stock-float32"), at_least=2.0)
     if not is_native:
@@ -117,7 +117,7 @@ def _memory_alone(entry: Entry, models: list[workloads.Served], seconds: float) 
         return server.pss()
 
 
-def _race(plan: Plan, entries: list[Entry], models: list[workloads.Served], jvm_warm_up: int = 1) -> Result:
+def race(plan: Plan, entries: list[Entry], models: list[workloads.Served], jvm_warm_up: int = 1) -> Result:
     """Warm every server up, for a round's time or `jvm_warm_up` times that, then run one at a time."""
     result, servers = Result(), {}
     with ExitStack() as stack:

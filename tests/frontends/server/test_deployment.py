@@ -1,6 +1,7 @@
 """A TorchServe deployment under `loadbay serve`. The statuses and bodies here are TorchServe's."""
 
 import json
+import re
 import shutil
 import stat
 import subprocess
@@ -129,6 +130,17 @@ def test_a_startup_model_answers_with_the_settings_of_the_models_block(server):
 )
 def test_rows_are_built_as_torchserve_builds_them(server, route, sent, row):
     assert server.infer(route, **sent).json()["row"] == row
+
+
+def test_a_clients_id_comes_back_and_is_in_the_access_log(server):
+    reply = server.infer("predictions/echo", json=[1], headers={"X-Request-ID": "mine"})
+    assert reply.raw.headers.getlist("x-request-id") == ["mine"]
+    file = server.home / "logs/access.log"
+    line = eventually(lambda: file.exists() and re.search(r'.*"mine".*', file.read_text()), 10)
+    assert (
+        json.loads(line[0]).items()
+        >= {"path": "/predictions/echo", "model": "echo-1.0", "status": 200}.items()
+    )
 
 
 def test_a_handler_sees_the_rest_of_the_url(server):

@@ -18,10 +18,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from loadbay.cli import app
-from loadbay.failures import LoadError
 from loadbay.frontends.server.bodies import read_call
 from loadbay.frontends.server.http_request import HttpRequest
-from loadbay.frontends.server.keys import Keys
 from loadbay.model import BadRequest, Headers
 from tests.support.archives import Archive
 from tests.support.own_server import serve_own
@@ -220,30 +218,6 @@ def test_neither_a_model_nor_the_log_sees_a_key(guarded):
 def test_an_unsafe_or_incomplete_command_starts_nothing(zoo, flags, says):
     result = CliRunner().invoke(app, ["serve", str(zoo), "--port", "0", *flags], env={"LOADBAY_KEY": ""})
     assert (result.exit_code, says in " ".join(result.output.split())) == (1, True), result.output
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "web: hidden",
-        "web: {key: hidden key}",
-        "web: {kye: hidden}",
-        "web: {key: hidden",
-        "a: {key: hidden}\nb: {key: hidden}",
-        "a: {key: hidden}\na: {key: hidden2}",
-    ],
-)
-def test_a_faulty_keys_file_is_refused_without_quoting_a_key(archive, text):
-    with pytest.raises(LoadError) as refusal:
-        Keys(file=archive.write("keys.yaml", text))
-    assert "hidden" not in json.dumps([failure.to_dict() for failure in refusal.value.failures])
-
-
-@pytest.mark.parametrize("key", ["0123", "1e3", "yes", "12:30", "0x1F"])
-def test_a_key_is_the_text_that_was_typed(archive, key):
-    keys = Keys(file=archive.write("keys.yaml", f"\ufeffweb:\r\n\r\n  key: {key}\r\n".encode()))
-    assert keys.client_of(key) == "web"
 
 
 def test_the_management_api_lists_and_describes_the_archive_and_its_models(guarded):

@@ -275,14 +275,14 @@ def test_a_classs_metrics_are_on_the_metrics_port_and_not_in_the_log(server):
     for count, number in enumerate(["3", "0.5"], 1):
         assert ask(server, "measured", number).ok
         eventually(lambda count=count: scraped().get("MyHistogram_count") == count)
-    wanted = {"MyCounter_total": 3.5, "MyGauge": 0.5, "MyHistogram_sum": 3.5, "MyHistogram_bucket0.25": 0}
+    wanted = {"MyCounter": 3.5, "MyGauge": 0.5, "MyHistogram_sum": 3.5, "MyHistogram_bucket0.25": 0}
     wanted |= {"MyHistogram_bucket0.5": 1, "MyHistogram_bucket5.0": 2, "MyHistogram_bucket+Inf": 2}
     assert scraped().items() >= wanted.items()
     assert "[METRICS]" not in server.log()
     text = requests.get(f"{server.metrics}/metrics", timeout=30).text
-    assert "# TYPE MyCounter counter\nMyCounter{" in text  # Only the parser above adds `_total`.
+    assert "# TYPE ts_inference_requests_total counter\n" in text
     for name in ("inference_requests_total", "inference_latency_microseconds", "queue_latency_microseconds"):
-        assert re.search(rf'ts_{name}{{model_name="\w+",model_version="(1.0|default)",hostname=', text)
+        assert re.search(rf'ts_{name}{{hostname="[^"]+",model_name="\w+",model_version="(1.0|default)"', text)
 
 
 @given(st.text("a_1.é "), st.text("1.-e"), st.text('a:,|1_"é'), st.sampled_from(["COUNTER", "HISTOGRAM", ""]))

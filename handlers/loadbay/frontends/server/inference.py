@@ -13,7 +13,7 @@ from loadbay.api.call import OPEN_INFERENCE, Call
 from loadbay.api.model_metadata import OPENAI_ROUTES, task_of
 from loadbay.api.openapi import openapi
 from loadbay.api.responses import json_response
-from loadbay.api.scope import may_use, visible
+from loadbay.api.scope import may_use
 from loadbay.frontends.server.access import Access, is_probe
 from loadbay.frontends.server.bodies import read_call
 from loadbay.frontends.server.http import Application, Refusal, Send
@@ -77,9 +77,7 @@ class InferenceRoutes:
                 name, _, verb = action.rpartition(":")
                 call.envelope = None if site.means_archive(name, call) else "kserve"
                 return self._predict(_explaining(call) if verb == "explain" else call, name)
-            case ["v1", "models", name] if name in visible(call, site.pool.listing.models) or site.is_base(
-                name
-            ):
+            case ["v1", "models", name] if site.is_known(call, name):
                 return self._v1_model(call, name)
             case ["v2", *_]:
                 return self._v2(request, call)
@@ -127,10 +125,8 @@ class InferenceRoutes:
     def _v1_model(self, call: Call, name: str) -> Answer:
         """KServe asks here whether a model is ready, and OpenAI's client asks for the model's card."""
         readiness = self._site.readiness(call, name)
-        if (
-            not may_use(call, name)
-            or task_of(name, self._site.reports.report()["models"]) not in OPENAI_ROUTES
-        ):
+        task = task_of(name, self._site.reports.report()["models"]) if may_use(call, name) else None
+        if task not in OPENAI_ROUTES:
             return _named(name, readiness)
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "loadbay"}
         return json_response({**card, "name": name, "ready": not readiness.is_error})

@@ -31,6 +31,9 @@ class Site:
     def is_base(self, name: str, version: str | None = None) -> bool:
         return name == self.pool.served.name and version in (None, self.pool.served.version)
 
+    def is_known(self, call: Call, name: str) -> bool:
+        return self.is_base(name) or (name in self.pool.listing.models and may_use(call, name))
+
     def means_archive(self, name: str, call: Call) -> bool:
         """A model that has the archive's name answers to it unless the call would reach another."""
         listing = self.pool.listing
