@@ -197,9 +197,9 @@ def test_requests_are_counted_by_model_and_by_the_version_that_was_named(server)
 
 def test_the_gauges_and_a_handlers_metrics_are_beside_loadbays_own(server):
     wanted = {
-        ("WorkerLoadTime", "WorkerName=W-9000-echo_1.0", "Level=Host"),
+        ("WorkerLoadTime", "Level=Host", "WorkerName=W-9000-echo_1.0"),
         *((name, "Level=Host") for name in ("QueueTime", "WorkerThreadTime", "MemoryUsed", "DiskAvailable")),
-        ("PredictionTime", "ModelName=echo", "Level=Model"),
+        ("PredictionTime", "Level=Model", "ModelName=echo"),
     }
     eventually(lambda: wanted <= scrape(server).keys())
     assert {"Echoes", "loadbay_requests_total"} <= names(server)
