@@ -45,6 +45,8 @@ def main(
             else:
                 heading("A release under traffic")
                 release.show(server.base)
+                heading("A bad canary")
+                release.show_bad_canary(server.base)
 
             heading("Try it")
             client.show_curl_lines(server.base)

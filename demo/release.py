@@ -1,6 +1,7 @@
-"""Releases a new version of one model while clients call it, by editing the repository's config."""
+"""Releases a good version of one model and then a bad one, while a client calls it, by editing the config."""
 
 import json
+import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,9 @@ _EDITS = {
     "Promote it": (_OLD, _NEW, "scorer: {split: {scorer-v2: 1}}"),
     "Remove the old one": (_NEW, "scorer: {split: {scorer-v2: 1}}"),
 }
-_SETTLE_SECONDS, _SAMPLE = 2, 200
+_BAD = 'scorer-v3: {class: "canary:Scorer", path: scorer-v2.pt}'
+_BAD_CANARY = (_NEW, _BAD, "scorer: {split: {scorer-v2: 90, scorer-v3: 10}}")
+_SETTLE_SECONDS, _SAMPLE, _PATIENCE_SECONDS = 2, 200, 120
 
 
 def with_repository(folder: Path) -> Path:
@@ -32,6 +35,7 @@ def with_repository(folder: Path) -> Path:
     REPOSITORY.mkdir(exist_ok=True)
     for name in ("scorer-v1.pt", "scorer-v2.pt"):
         torch.jit.script(torch.nn.Linear(3, 1).eval()).save(str(REPOSITORY / name))
+    shutil.copy(Path(__file__).with_name("canary.py"), REPOSITORY)
     _write(_FIRST)
     with (folder / CONFIG_NAME).open("a") as config:
         print(f"\nloadbay:\n  repository: {json.dumps(str(REPOSITORY))}", file=config)
@@ -67,6 +71,34 @@ def show(base: str) -> None:
             stop.set()
         client.result()
     out.print(f"{len(answered_by):,} answers, and no request failed.")
+
+
+def show_bad_canary(base: str) -> None:
+    """Sends a tenth of the requests to a version that loads well and then fails, and leaves it to loadbay."""
+    with requests.Session() as session:
+
+        def statuses(count: int) -> Counter[int]:
+            replies = (session.post(f"{base}/scorer", json=[[1, 2, 3]], timeout=60) for _ in range(count))
+            return Counter(reply.status_code for reply in replies)
+
+        _write(_BAD_CANARY)
+        out.print("Sending a tenth to scorer-v3, which loads well and fails every request.")
+        before, deadline = Counter[int](), time.monotonic() + _PATIENCE_SECONDS
+        warnings: list[dict] = []
+        while not warnings:
+            if time.monotonic() > deadline:
+                raise ToolError(f"scorer-v3 was not withdrawn. The statuses were {dict(before)}.")
+            before += statuses(20)
+            entry = session.get(f"{base}/_status", timeout=60).json()["models"]["scorer"]
+            warnings = [one for one in entry["failures"] if one["details"].get("withdrawn")]
+        after = statuses(_SAMPLE)
+
+    out.print(f"After {before.total() - before[200]} failed requests, and no edit, the report says:")
+    out.print(warnings[0]["message"], style="yellow", markup=False)
+    out.print(f"The log has that request under the id {warnings[0]['details']['request_id']}.")
+    out.print(f"Of the next {_SAMPLE} requests, {_SAMPLE - after[200]} failed.")
+    if after[200] != _SAMPLE:
+        raise ToolError("Requests still fail after the withdrawal.")
 
 
 def _write(entries: tuple[str, ...]) -> None:

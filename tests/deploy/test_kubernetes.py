@@ -20,12 +20,15 @@ VERSIONS = ["1.32", "1.35"]
 DEPLOYMENT, SERVICE = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
 MANUAL = (ROOT / "docs/replicas.md").read_text()
 [POLICY] = map(yaml.safe_load, re.findall(r"```yaml\n(apiVersion.*?)```", MANUAL, re.DOTALL))
+AUTOSCALER = yaml.safe_load((ROOT / "deploy/autoscaling/autoscaler.yaml").read_text())
 TEMPLATE = DEPLOYMENT["spec"]["template"]
 [CHECK], [SERVER] = TEMPLATE["spec"]["initContainers"], TEMPLATE["spec"]["containers"]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize("resource", [DEPLOYMENT, SERVICE, POLICY], ids=lambda resource: resource["kind"])
+@pytest.mark.parametrize(
+    "resource", [DEPLOYMENT, SERVICE, POLICY, AUTOSCALER], ids=lambda resource: resource["kind"]
+)
 def test_resource_fits_the_schema(resource, version):
     assert validate(resource, version, strict=True) == version
 

@@ -51,6 +51,8 @@ def test_the_demo_shows_its_commands_and_every_answer_then_stops(frontend, tmp_p
     ):
         assert shown in printed.partition("Answers")[2]
     assert re.search(r"scorer-v1 \d+, scorer-v2 \d+\n.*no request failed", printed, re.DOTALL)
+    canary = " ".join(printed.partition("A bad canary")[2].split())
+    assert re.search(r"`scorer-v3` is withdrawn.*list indices.*next 200 requests, 0 failed", canary)
 
 
 @pytest.mark.parametrize("frontend", ["torchserve", "loadbay"])

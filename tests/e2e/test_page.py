@@ -148,9 +148,7 @@ def test_a_refresh_keeps_the_filter_the_scroll_position_and_what_is_open(server,
     command = command_of(browser, "crowd30")
     row = "document.querySelector('[data-model=crowd30]')"
     browser.execute_script(f"{row}.scrollIntoView({{block: 'center'}})")
-    browser.execute_async_script(
-        "setTimeout(arguments[0], 200)"
-    )  # Rows are laid out once in sight.
+    browser.execute_async_script("setTimeout(arguments[0], 200)")  # Rows are laid out once in sight.
     top = browser.execute_script(f"return {row}.getBoundingClientRect().top")
 
     assert server.post("crowd59", json=[[1, 2]]).ok

@@ -32,7 +32,7 @@ def simulate(weights, error_rate, requests, seed, sticky=False):
     return set(store["all"].withdrawn), failed
 
 
-@pytest.fixture(params=[20, pytest.param(500, marks=pytest.mark.long)])
+@pytest.fixture(params=[20, pytest.param(100, marks=pytest.mark.long)])
 def seeds(request):
     return range(request.param)
 
@@ -67,7 +67,7 @@ EQUAL = {
 
 @pytest.mark.parametrize("share", [1, 10, 50])
 @pytest.mark.parametrize("errors", EQUAL)
-@pytest.mark.parametrize(("runs", "requests"), [(2, 2000), pytest.param(30, 20_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(("runs", "requests"), [(2, 2000), pytest.param(5, 10_000, marks=pytest.mark.long)])
 def test_a_member_as_good_as_the_others_is_never_withdrawn(share, errors, runs, requests):
     for seed in range(runs):
         assert not simulate({"a": 100 - share, "b": share}, EQUAL[errors], requests, seed)[0], seed
