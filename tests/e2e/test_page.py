@@ -135,8 +135,13 @@ def test_a_split_shows_its_withdrawn_member_and_its_shadow(server, browser):
     assert value(server, "model_replicas", model="double") == 1
     browser.get(f"{server.base}/_ui")
     card = text(browser, "[data-key='withdrawn release canary']")
-    assert f"canary failed {statuses.count(500)} of {statuses.count(500)} requests" in card and MARKUP in card
-    assert text(browser, "[data-model=release] .member.error").startswith("Withdrawn 50% to canary")
+    failed = statuses.count(500)
+    assert f"failed {failed} of {failed} requests" in card and MARKUP in card
+    assert len(browser.find_elements(By.CSS_SELECTOR, "article")) == 3  # also the odd name's, and rude's
+    assert text(browser, "[data-model=release] .member").startswith("Member 100% to double")
+    assert text(browser, "[data-model=release] .member.error").endswith(
+        f"{failed} requests · {failed} errors"
+    )
     assert text(browser, "[data-model=release] .shadow").startswith("Shadow same")
     assert browser.find_elements(By.CSS_SELECTOR, "[data-model=canary] .plot .failed")
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from itertools import chain
@@ -102,7 +102,6 @@ def view(report: Report, activities: Sequence[Activity]) -> dict[str, Any]:
         "intervals": INTERVALS,
         "states": Counter(model.state for model in models.values()),
         "models": sorted(models.values(), key=lambda model: model.place),
-        "by_name": models,
         "samples": list(samples),
         "total_plots": plots(chain.from_iterable(history.values()), now),
         "queues": _queues(activities),
@@ -182,24 +181,36 @@ def _history(activities: Sequence[Activity]) -> dict[str, list[Point]]:
 
 
 def _problems(report: Report, models: Mapping[str, Model]) -> list[tuple[str, Any]]:
-    """The kind and the subject of each card, the worst first. No error is on two cards."""
-    failures = _failures(report)
-    withdrawn = [(model, member) for model in models.values() for member in model.withdrawn]
-    shown = {member for _, member in withdrawn}
-    shown_ids = {error.request_id for name in shown & models.keys() if (error := models[name].error)}
-    recent = [
-        (model.name, model.error)
-        for model in models.values()
-        if model.error and model.error.is_recent and model.error.request_id not in shown_ids
-        if model.state != "failed"
-    ]
-    recent.sort(key=lambda one: one[1].age)
+    """The kind and the subject of each card, the worst first."""
+    errors, withdrawals, warnings = [], {}, []
+    for failure in _failures(report):
+        if failure["severity"] == "error":
+            errors.append(failure)
+        elif failure["details"].get("withdrawn"):  # Each worker tells of it, with its own counts.
+            withdrawals[failure["model"], failure["details"]["upstream"]] = failure
+        else:
+            warnings.append(failure)
     return [
-        *(("failure", one) for one in failures if one["severity"] == "error"),
-        *(("withdrawn", one) for one in withdrawn),
-        *(("error", one) for one in recent[:_MOST_ERROR_CARDS]),
-        *(("failure", one) for one in failures if one["severity"] != "error"),
+        *(("failure", one) for one in errors),
+        *(("withdrawn", one) for one in withdrawals.values()),
+        *(("error", one) for one in _recent_errors(models, {member for _, member in withdrawals})),
+        *(("failure", one) for one in warnings),
     ]
+
+
+def _recent_errors(models: Mapping[str, Model], withdrawn: Collection[str]) -> list[tuple[str, LastError]]:
+    """The latest first, without those that a failure's or a withdrawal's card explains."""
+    owners: dict[LastError, Model] = {}
+    for model in models.values():
+        is_split = "split" in model.entry  # It repeats its member's error.
+        if model.error and model.error.is_recent and not (is_split and model.error in owners):
+            owners[model.error] = model
+    recent = [
+        (model.name, error)
+        for error, model in owners.items()
+        if model.state != "failed" and model.name not in withdrawn
+    ]
+    return sorted(recent, key=lambda one: one[1].age)[:_MOST_ERROR_CARDS]
 
 
 def _failures(report: Report) -> list[dict[str, Any]]:
