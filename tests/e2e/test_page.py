@@ -129,7 +129,7 @@ def test_an_error_and_its_request_id_come_first_and_stay_text(server, browser):
 
 
 def test_a_split_shows_its_withdrawn_member_and_its_shadow(server, browser):
-    statuses = [server.post("release", json=[[1, 2]]).status_code for _ in range(80)]
+    statuses = [server.post("release", json=[[1, 2]]).status_code for _ in range(300)]
     eventually(lambda: value(server, "member_withdrawn", model="release", member="canary") == 1)
     assert value(server, "member_withdrawn", model="release", member="double") == 0
     assert value(server, "model_replicas", model="double") == 1

@@ -143,7 +143,7 @@ def _about(entry: Mapping[str, Any]) -> str:
         entry.get("task"),
         entry.get("device"),
         entry.get("ranks", 1) > 1 and _count(entry["ranks"], "rank"),
-        f"{replicas} ({least} to {most})" if least != most else entry.get("replicas") and replicas,
+        f"{replicas} ({least} to {most})" if least != most else entry.get("replicas", 0) > 1 and replicas,
         not entry["required"] and "optional",
         entry.get("evictions") and _count(entry["evictions"], "eviction"),
         ", ".join(entry.get("revisions", ())) or entry.get("revision"),
