@@ -238,6 +238,7 @@ class Pool:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            self.traffic.keep_history(time.time())
             now = time.monotonic()
             for ticket in list(self._tickets.values()):
                 if now - ticket.arrived > ticket.patience and not ticket.has_run:

@@ -12,6 +12,7 @@ from loadbay.frontends.server.custom_metrics import HOST, CustomMetrics
 from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.site import Site
 
+_HISTOGRAMS = ("loadbay_request_seconds", "loadbay_time_to_first_token_seconds")
 _PARTS_OF_A_HISTOGRAM = ("_bucket", "_sum", "_count")
 _BY_CLIENT, _NO_CLIENT = "loadbay_client_requests_total", "_none"
 
@@ -69,7 +70,7 @@ class MetricsRoutes:
 def _family_of(name: str, kind: str) -> tuple[str, str]:
     if kind == "counter" and name.endswith(_PARTS_OF_A_HISTOGRAM):
         family = name.rpartition("_")[0]
-        return family, "histogram" if family == "loadbay_request_seconds" else "summary"
+        return family, "histogram" if family in _HISTOGRAMS else "summary"
     return name, kind
 
 
