@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import uvloop
 
@@ -102,7 +102,7 @@ def _open_log(folder: Path) -> Iterator[IO[bytes]]:
         copier = threading.Thread(target=_copy_out, args=[path, stream.tell(), has_ended], daemon=True)
         copier.start()
         try:
-            yield stream.buffer
+            yield cast(IO[bytes], stream.buffer)
         finally:
             has_ended.set()
             copier.join(1)

@@ -30,6 +30,7 @@ def settle(keys):
         ("web: {kye: hidden}", "either a `key`"),
         ("web: {key:hidden}", "either a `key`"),
         ("web: {key: hidden", "not valid YAML"),
+        ("web:\n  key:\u00a0hidden\n  manage: true", "no-break space"),
         ("web: {sha256: hidden}", "64 hexadecimal"),
         ("a: {key: hidden}\nb: {key: hidden}", "same key"),
         ("a: {key: hidden}\na: {key: hidden2}", "twice"),

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from loadbay.config.document import Document
 from loadbay.config.parsing import parse_document
+from loadbay.config.pasted import find_characters, find_wrapper
 from loadbay.config.schema import Section
 from loadbay.failures import Failure, Kind, LoadError
 from loadbay.frontends.server.rates import Rate
@@ -75,8 +76,10 @@ def _read(file: Path, text: str) -> tuple[Document, Any]:
     try:
         document, typed = parse_document(file, text), yaml.load(text, yaml.BaseLoader)
     except (LoadError, yaml.YAMLError) as error:
+        if pasted := find_wrapper(text) or next(iter(find_characters(text)), None):
+            raise invalid(f"It has {pasted.what}. {pasted.fix}", f"{file.name}:{pasted.line}") from None
         where = error.failures[0].where if isinstance(error, LoadError) else file.name
-        message = "This is not valid YAML. Look for a tab, a missing bracket or a pasted character."
+        message = "This is not valid YAML. Look for a tab, or a missing bracket or quote."
         raise invalid(message, where) from None
     if not isinstance(document.data, dict) or not document.data:
         raise invalid("It should map each client's name to its key, as in `web: {key: ...}`.", file.name)
