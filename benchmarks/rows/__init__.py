@@ -9,6 +9,7 @@ from benchmarks.rows.llm import llm
 from benchmarks.rows.neighbours import neighbours
 from benchmarks.rows.overhead import overhead
 from benchmarks.rows.releases import releases
+from benchmarks.rows.scaling_replicas import burst
 from benchmarks.rows.speed import bfloat16, handler, mixed, tiny
 
 ROWS = {
@@ -31,6 +32,7 @@ ROWS = {
         scaling,
         huggingface,
         releases,
+        burst,
         llm,
     )
 }

@@ -10,6 +10,7 @@ from functools import partial
 
 from loadbay.answer import Answer
 from loadbay.api.call import Call, Done, OnEvent, Part
+from loadbay.engine.lifecycle.splits import leads_to
 from loadbay.engine.lifecycle.store import ModelStore
 from loadbay.engine.releases.agreement import agree
 from loadbay.engine.releases.results import Draw
@@ -51,7 +52,7 @@ class Shadows:
         """`real` is None for an answer that was streamed, which no shadow can be compared with."""
         for name in draw.names:
             spec = self._store[name].spec
-            if spec and spec.shadow and spec.shadow not in draw.names:
+            if spec and spec.shadow and not self._may_reach(spec.shadow, draw.model):
                 self._offer(name, spec.shadow, call, draw.model, real)
 
     def report(self) -> None:
@@ -76,6 +77,10 @@ class Shadows:
             self._is_closed = True
             if self._runner:
                 self._runner.stop()
+
+    def _may_reach(self, shadow: str, model: str) -> bool:
+        """Through a split, a copy could come back to the real model, and run there twice."""
+        return shadow in self._store and leads_to(model, {shadow: 1}, self._store)
 
     def _offer(self, name: str, shadow: str, call: Call, model: str, real: Answer | None) -> None:
         with self._lock:
