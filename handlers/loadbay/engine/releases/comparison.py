@@ -34,7 +34,7 @@ class _Member:
     def __init__(self) -> None:
         self.own, self.others = Count(), Count()
         self.evidence = [0.0] * len(_ODDS_RATIOS)
-        self.errors_in_a_row = self.to_divert = 0
+        self.errors_in_a_row = self.to_divert = self.failed_diversions = 0
 
     def evidence_now(self) -> list[float]:
         fade = _FADE_PER_SUCCESS * (self.own.requests - self.own.errors)
@@ -81,6 +81,10 @@ class Comparison:
                     member.to_divert = max(0, _OTHERS_PER_BLOCK - member.others.requests)
             else:
                 member.others.add(failed)
+                if diverted_from:
+                    member.failed_diversions = member.failed_diversions + 1 if failed else 0
+                    if member.failed_diversions >= _ERRORS_IN_A_ROW:  # The others are no better.
+                        member.to_divert = 0
             if member.own.errors and max(member.evidence_now()) >= _ENOUGH_EVIDENCE:
                 worse = other
             member.close_full_block()
