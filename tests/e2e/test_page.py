@@ -137,7 +137,8 @@ def test_a_split_shows_its_withdrawn_member_and_its_shadow(server, browser):
     card = text(browser, "[data-key='withdrawn release canary']")
     failed = statuses.count(500)
     assert f"failed {failed} of {failed} requests" in card and MARKUP in card
-    assert len(browser.find_elements(By.CSS_SELECTOR, "article")) == 3  # also the odd name's, and rude's
+    cards = [one.get_attribute("data-key") for one in browser.find_elements(By.TAG_NAME, "article")]
+    assert {"failure release", "error release", "error canary"}.isdisjoint(cards)  # It is told once.
     assert text(browser, "[data-model=release] .member").startswith("Member 100% to double")
     assert text(browser, "[data-model=release] .member.error").endswith(
         f"{failed} requests · {failed} errors"
