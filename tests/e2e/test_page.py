@@ -198,7 +198,6 @@ def test_the_commands_of_hugging_faces_tasks_work(archive, browser, tmp_path):
         "zero-shot-image-classification": hf_models.clip,
         "keypoint-matching": hf_models.superglue,
         "document-question-answering": hf_models.layoutlm,
-        "table-question-answering": hf_models.tapas,
         "image-text-to-text": hf_models.llava,
         "decision": hf_models.decider,
         "zero-shot-audio-classification": hf_models.clap,

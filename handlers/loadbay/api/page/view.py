@@ -173,7 +173,7 @@ def _last_error(entry: Mapping[str, Any], now: float) -> LastError | None:
 
 
 def _history(activities: Sequence[Activity]) -> dict[str, list[Point]]:
-    history = defaultdict(list)
+    history: dict[str, list[Point]] = defaultdict(list)
     for activity in activities:
         for name, points in activity["history"].items():
             history[name] += points
