@@ -50,6 +50,12 @@ groups:
         annotations:
           summary: "Over 5% of the requests to {{ $labels.model }} fail."
 
+      - alert: LoadbayMemberWithdrawn
+        expr: loadbay_member_withdrawn == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.member }} failed too often, and gets no more of {{ $labels.model }}'s traffic."
+
       - alert: LoadbaySlow
         expr: histogram_quantile(0.95, rate(loadbay_request_seconds_bucket[5m])) > 1
         for: 10m

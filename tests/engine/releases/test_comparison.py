@@ -48,6 +48,12 @@ def test_a_member_that_always_fails_is_withdrawn_within_20_requests(seeds, share
         assert withdrawn == {"bad"} and failed["bad"] <= 20, (seed, failed)
 
 
+def test_a_small_broken_canary_is_withdrawn_as_soon_as_its_share_allows(seeds):
+    for seed in seeds:
+        withdrawn, _ = simulate({"good": 90, "bad": 10}, lambda member, _: member == "bad", 250, seed)
+        assert withdrawn == {"bad"}, seed
+
+
 @pytest.mark.parametrize("sticky", [False, True])
 def test_a_member_that_fails_a_fifth_of_its_requests_is_withdrawn(seeds, sticky):
     rates = {"a": 0.01, "b": 0.01, "bad": 0.2}

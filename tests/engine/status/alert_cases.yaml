@@ -11,6 +11,8 @@ tests:
       - {series: 'loadbay_model_state{archive="well", state="failed"}', values: 0x40}
       - {series: 'loadbay_load_failures_total{archive="sick", kind="host_memory"}', values: _x35 1x5}
       - {series: 'loadbay_load_failures_total{archive="well", kind="host_memory"}', values: 1x40}
+      - {series: 'loadbay_member_withdrawn{archive="sick"}', values: 1x40}
+      - {series: 'loadbay_member_withdrawn{archive="well"}', values: 0x40}
       - {series: 'loadbay_evictions_total{archive="sick"}', values: 0+60x40}
       - {series: 'loadbay_evictions_total{archive="well"}', values: 0+1x40}
       - {series: 'loadbay_requests_total{archive="sick", status="200"}', values: 0+90x40}
@@ -32,4 +34,4 @@ tests:
     promql_expr_test:
       - expr: count by (archive) (ALERTS{alertstate="firing"})
         eval_time: 40m
-        exp_samples: [{labels: '{archive="sick"}', value: 8}]
+        exp_samples: [{labels: '{archive="sick"}', value: 9}]

@@ -340,8 +340,8 @@ class ModelManager:
         with lease:
             revision, count = lease.revision, 1
             if revision.is_isolated:
-                count = self._replica_counts.get(name) or spec.least_replicas
-                count = count or backend_for(spec).default_replicas(spec)
+                asked = self._replica_counts.get(name) or spec.least_replicas
+                count = asked or backend_for(spec).default_replicas(spec)
             try:
                 if count > revision.replicas.wanted:
                     self._resizer.grow(revision, count)

@@ -46,6 +46,7 @@ class _Member:
     def close_full_block(self) -> None:
         if self.own.requests and self.others.requests >= _OTHERS_PER_BLOCK:
             self.evidence, self.own, self.others = self.evidence_now(), Count(), Count()
+            self.to_divert = 0  # The others' own traffic has filled the block.
 
 
 class Comparison:

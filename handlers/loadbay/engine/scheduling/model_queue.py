@@ -155,7 +155,7 @@ class ModelQueue:
             if keeps_state(lease.revision):
                 self._pin_waiting(lease.revision)
                 return
-            most = lease.revision.facts.get("batch_size", 1 if lane.takes_one else context.batch_size)
+            most = lease.revision.facts.get("batch_size") or (1 if lane.takes_one else context.batch_size)
             delay = lease.revision.facts.get("max_batch_delay")
             jobs = self._fill_batch(lane, most, delay / 1000) if delay else self._take_batch(lane, most)
             if not jobs:

@@ -45,10 +45,11 @@ class Listeners:
         connect = partial(
             Connection, limits, app.access_log, config=config, server_state=self._state, app_state={}
         )
-        handshake = limits.read_seconds if tls else None
+        # An idle client does not answer TLS's goodbye, and would hold up the server's stop for 30 s.
+        timeouts = {"ssl_handshake_timeout": limits.read_seconds, "ssl_shutdown_timeout": 2} if tls else {}
         self._servers.append(
             await asyncio.get_running_loop().create_server(
-                connect, sock=listener, ssl=tls, backlog=_BACKLOG, ssl_handshake_timeout=handshake
+                connect, sock=listener, ssl=tls, backlog=_BACKLOG, **timeouts
             )
         )
         if not self._deadlines:

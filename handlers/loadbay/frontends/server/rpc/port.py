@@ -116,7 +116,7 @@ class GrpcPort:
         return grpc.stream_unary_rpc_method_handler(handle)
 
 
-class _Unknown(grpc.GenericRpcHandler):
+class _Unknown(grpc.GenericRpcHandler):  # type: ignore[misc]
     """gRPC's own answer to a method that is not served would have no id, and be in no log."""
 
     def __init__(self, handler: Callable[[str, Method, Guard], Any]) -> None:
