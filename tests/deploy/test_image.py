@@ -121,7 +121,10 @@ def test_a_folder_is_served_with_keys_off_and_no_port_of_torchruns_until_the_jvm
     pack(archive.folder, image.store, "models", "no-archive")
     with image.started(["serve", "models/"], TS_DISABLE_TOKEN_AUTHORIZATION="true", **QUICK) as container:
         assert predict(image, "models", json=[[1, 2]]).json() == [[2, 4]]
-        sockets = [each for one in image.processes() for each in one.net_connections()]
+        pids = {
+            one.pid for one in image.processes()
+        }  # One may end meanwhile, such as the metrics' collector.
+        sockets = [one for one in psutil.net_connections() if one.pid in pids]
         listening = {
             one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == psutil.CONN_LISTEN
         }
