@@ -48,8 +48,10 @@ setup(
             "requests",
             "scikit-image",
             "transformers>=5",
+            "xllamacpp>=2026.10",
         ],
         "demo": ["filelock", "huggingface-hub", "openai", "requests", "scikit-image", "transformers>=5"],
+        "gguf": ["gguf>=0.19", "huggingface-hub", "llguidance>=1.9", "transformers>=5", "xllamacpp>=2026.10"],
         "hf": ["av", "huggingface-hub>=2.4", "soxr", "transformers>=5.27"],
         "llm": [
             "deepspeed>=0.20",

@@ -42,6 +42,8 @@ class Served:
     """A `.mar` with a handler of its own, to serve in place of `model.pt`."""
     max_length: int = 2048
     """For a language model, whose `folder` is Hugging Face's."""
+    gguf: Path | None = None
+    """The file to serve in place of that folder."""
 
     @property
     def file(self) -> Path:

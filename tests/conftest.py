@@ -50,6 +50,7 @@ NOT_QUICK = (
     "tests/engine/lifecycle/test_replacement.py",
     "tests/host/processes",
     "tests/models/backends/handler/test_own_process.py",
+    "tests/models/backends/llamacpp/test_gguf_serving.py",
     "tests/models/backends/llm_checks/test_llm_settings.py",
     "tests/models/backends/neuron/test_checks.py",
     "tests/models/backends/settings/test_references.py",

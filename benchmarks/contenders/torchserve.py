@@ -100,7 +100,12 @@ class Loadbay(TorchServe):
             return {"class": "user_classes:Waiting"}
         entry = {"path": str(model.file), "task": model.task}
         if model.task == "text-generation":
-            entry |= {"path": str(model.folder), "max_length": model.max_length, "max_new_tokens": 1}
+            entry |= {
+                "path": str(model.gguf or model.folder),
+                "max_length": model.max_length,
+                "max_new_tokens": 1,
+            }
+            entry["load"] = "lazy" if model.lazy else "eager"
         elif model.task.startswith("text"):
             entry["tokenizer"] = str(model.folder / "tokenizer")
         if model.isolate:

@@ -8,6 +8,7 @@ from benchmarks.rows.lazy_models import budget, scaling
 from benchmarks.rows.llm import llm
 from benchmarks.rows.neighbours import neighbours
 from benchmarks.rows.overhead import overhead
+from benchmarks.rows.quantised import gguf
 from benchmarks.rows.releases import releases
 from benchmarks.rows.scaling_replicas import burst
 from benchmarks.rows.speed import bfloat16, handler, mixed, tiny
@@ -34,5 +35,6 @@ ROWS = {
         releases,
         burst,
         llm,
+        gguf,
     )
 }

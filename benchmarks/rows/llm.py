@@ -1,7 +1,6 @@
 """A language model, beside llama.cpp."""
 
 import json
-import shutil
 import sys
 import time
 from collections import Counter
@@ -13,7 +12,6 @@ import requests
 
 from benchmarks import workloads
 from benchmarks.contenders import CONTINUOUS, Contender, Settings
-from benchmarks.contenders.llama_cpp import PROGRAM
 from benchmarks.plan import Plan
 from benchmarks.results import Result
 from benchmarks.rows.footprint import MEMORY, MIB
@@ -35,15 +33,12 @@ DOCUMENT = " ".join(workloads.TEXTS * 10)
 def llm(plan: Plan) -> Result:
     """SmolLM2-135M in float32"""
     result, entries, servers = Result(), plan.entries(CONTENDERS), {}
-    if not shutil.which(PROGRAM):
-        entries = [entry for entry in entries if entry.name != "llamacpp"]
-        result.caveat = f"{PROGRAM} is not on PATH; conda-forge's package is llama.cpp"
     texts = {entry.label: [] for entry in entries}
     with ExitStack() as stack:
         for entry in entries:
             print(f"  starting {entry.label}", file=sys.stderr)
             server = servers[entry] = stack.enter_context(entry.contender([workloads.chat()]).running())
-            _rate(server, SUBJECTS, 8, tokens=8)
+            rate(server, SUBJECTS, 8, tokens=8)
             result.remarks[entry.label] = server.remarks()
             if entry.settings.optimize and '"optimized": true' not in json.dumps(result.remarks[entry.label]):
                 raise AssertionError(f"{entry.label} runs without a trace.")
@@ -52,7 +47,7 @@ def llm(plan: Plan) -> Result:
         for entry in plan.turns(entries):
             turns[entry] += 1
             (server := servers[entry]).resume()
-            _rate(server, ["Hello"], 1, tokens=2)  # Timers that fell due during the pause fire now.
+            rate(server, ["Hello"], 1, tokens=2)  # Timers that fell due during the pause fire now.
             figures = _turn(server, turns[entry], texts[entry.label]) | {MEMORY: server.pss() / MIB}
             for measure, value in figures.items():
                 print(f"    {measure}: {value:.2f}", file=sys.stderr)
@@ -96,7 +91,7 @@ def _turn(server: Contender, number: int, texts: list[str]) -> dict[str, float]:
         figures[f"CPU seconds for the test of {name}"] = server.cpu_seconds().total() - before
         return written
 
-    alone, together = measure(ONE, _rate, stories[8:10], 1), measure(EIGHT, _rate, stories[:8], 8)
+    alone, together = measure(ONE, rate, stories[8:10], 1), measure(EIGHT, rate, stories[:8], 8)
     messages = [{"role": "user", "content": f"{number}. {DOCUMENT}\nWhat are these reviews about?"}]
     answer = measure(LONG, _first_token, messages)
     messages += [
@@ -108,30 +103,30 @@ def _turn(server: Contender, number: int, texts: list[str]) -> dict[str, float]:
     return figures
 
 
-def _post(server: Contender, route: str, **body) -> requests.Response:
+def post_to(server: Contender, route: str, **body) -> requests.Response:
     url = f"http://{LOOPBACK}:{server.ports.inference}{server.base}/v1/{route}"
     reply = requests.post(url, json={"temperature": 0, **body}, stream="stream" in body, timeout=600)
     reply.raise_for_status()
     return reply
 
 
-def _rate(
+def rate(
     server: Contender, prompts: list[str], clients: int, tokens: int = TOKENS
 ) -> tuple[float, list[str]]:
     def complete(prompt: str) -> dict:
-        return _post(server, "completions", prompt=prompt, max_tokens=tokens).json()
+        return post_to(server, "completions", prompt=prompt, max_tokens=tokens).json()
 
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
         replies = list(pool.map(complete, prompts))
-    rate = sum(reply["usage"]["completion_tokens"] for reply in replies) / (time.perf_counter() - started)
-    return rate, [reply["choices"][0]["text"] for reply in replies]
+    speed = sum(reply["usage"]["completion_tokens"] for reply in replies) / (time.perf_counter() - started)
+    return speed, [reply["choices"][0]["text"] for reply in replies]
 
 
 def _first_token(server: Contender, messages: list[dict]) -> tuple[float, str]:
     """The seconds until the first text of a streamed answer, and all of its text."""
     started, times, text = time.perf_counter(), [], ""
-    reply = _post(server, "chat/completions", messages=messages, max_tokens=8, stream=True)
+    reply = post_to(server, "chat/completions", messages=messages, max_tokens=8, stream=True)
     for line in reply.iter_lines(chunk_size=None):
         if line.startswith(b"data: {") and (
             piece := json.loads(line[6:])["choices"][0]["delta"].get("content")

@@ -32,6 +32,7 @@ from loadbay.failures.wording import printable
 from loadbay.files.formats.identify import Format, identify
 from loadbay.files.huggingface.download import described_at
 from loadbay.files.huggingface.hub import is_hub_name
+from loadbay.files.huggingface.hub_file import is_hub_file
 from loadbay.frontends.server.deployment.properties import KEYS
 from loadbay.models.backends.handler.folder import describe_archive, is_archive
 from loadbay.models.backends.registry import matching_backend
@@ -56,6 +57,10 @@ _NEEDS_A_CLASS = """\
 _NEEDS_A_TASK = """\
     # task: text-embedding  # Or another of Hugging Face's tasks.
     # class: my_models:MyModel  # If transformers has no pipeline for the model.
+"""
+_GGUF = """\
+    backend: llamacpp
+    # max_length: 2048  # The most tokens in a prompt and its answer. By default, the model's context.
 """
 _TIMEOUT = "    timeout: {}  # The archive's own responseTimeout.\n"
 _BATCH_SIZE = 8
@@ -163,6 +168,8 @@ def _left_behind(deployment: ExistingDeployment) -> Iterator[str]:
 def _identified(file: Path) -> tuple[Path, Format]:
     if os.path.exists(file):  # noqa: PTH110 (pathlib may raise)
         return _as_configured(file), identify(file)
+    if is_hub_file(Path(), str(file)):
+        return file, Format.GGUF
     message = f"{printable(str(file))} does not exist."
     if is_hub_name(Path(), str(file)):
         if described_at(Path(), str(file)).exists():
@@ -183,6 +190,8 @@ def _entry(path: Path, found: Format) -> _Entry:
         keys = _TIMEOUT.format(archive.timeout) if archive.timeout else ""
         return _Entry(path, archive.name, keys, version=archive.version)
     name = path.name if found is Format.FOLDER else path.stem
+    if found is Format.GGUF:
+        return _Entry(path, name, _GGUF)
     if task := implied_task("", Path(), str(path)):
         return _Entry(path, name, _task_lines(task))
     if (described_at(Path(), str(path)) / "config.json").exists():

@@ -195,7 +195,7 @@ class _ModuleAlone(Isolated):
 
     def _load(self, on_stage: OnStage) -> None:
         self._loaded = loaded = load_model(self.spec, CPU, {}, on_stage, load_module=self._load_module)
-        self.model, self.warnings = loaded.model, loaded.warnings
+        self.model, self.generator, self.warnings = loaded.model, loaded.generator, loaded.warnings
         self.bytes, self.holds = loaded.bytes, loaded.holds
         self._facts = loaded.facts() | {"device": loaded.backend.device_name(self.spec, self.device)}
 

@@ -127,8 +127,7 @@ def _download(name: str, choose: Choose) -> None:
     """Keeps to the commit that the cache has, so that finishing a download never updates a model."""
     from huggingface_hub import HfApi, snapshot_download
 
-    for logger in _CLIENT_LOGGERS:
-        logging.getLogger(logger).addFilter(_hide_secrets)
+    hide_signed_urls()
     folder = partial_snapshot(name) or Path(snapshot_download(**located(name), allow_patterns="config.json"))
     commit: dict[str, Any] = located(name) | {"revision": folder.name}
     listing = _listings[folder] = _listing(name, folder) or HfApi().list_repo_files(**commit)
@@ -141,6 +140,15 @@ def _download(name: str, choose: Choose) -> None:
         if not all((folder / file).exists() for file in wanted):
             raise ConnectionError
         wanted = _missing_files(folder, listing, choose)
+
+
+def hide_signed_urls() -> None:
+    for logger in _CLIENT_LOGGERS:
+        logging.getLogger(logger).addFilter(_hide_secrets)
+
+
+def is_disk_full(error: Exception) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:
@@ -158,7 +166,7 @@ def _download_failed(spec: ModelSpec, error: Exception) -> Failure:
         else:
             message += " The hub's cache has files of it, but no listing to tell whether they are all."
             hint = "To use them as they are, set HF_HUB_OFFLINE=1, or give `path` their folder."
-    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error)
+    is_full = is_disk_full(error)
     return Failure(
         Kind.DISK_FULL if is_full else Kind.DOWNLOAD_FAILED,
         message,

@@ -10,7 +10,9 @@ from loadbay.files.formats.json_file import json_or_empty
 ADAPTER_CONFIG = "adapter_config.json"
 
 _NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(@\w[\w.-]{0,95}(/\w[\w.-]{0,95}){0,4})?")
-_FILE_NAME = re.compile(r".*\.(pt2?|pth|torchscript|bin|ckpt|safetensors|onnx|mar|gz|zip|npy|json)", re.I)
+_FILE_NAME = re.compile(
+    r".*\.(pt2?|pth|torchscript|bin|ckpt|safetensors|onnx|gguf|mar|gz|zip|npy|json)", re.I
+)
 
 _own_folders: set[Path] = set()
 """The OWNER folders that this process has seen. A name does not move to the hub when its folder goes."""

@@ -80,8 +80,8 @@ def find_folder(spec: ModelSpec, *, download: bool = False) -> Path:
     if inner := next(folder.glob("snapshots/*/config.json"), None):
         hint = f"This is a hub cache. Give `path` its snapshot, {inner.parent}."
     if gguf := next(filter(_is_gguf, [folder, *sorted(folder.glob("*.gguf"))]), None):
-        message = f"{gguf.name} is a GGUF file, llama.cpp's format, which loadbay does not read."
-        hint = "Give `path` the Hugging Face folder or hub name of the model that it was converted from."
+        message = f"{gguf.name} is a GGUF file, which only the backend llamacpp reads."
+        hint = "Give `path` the file itself, and set `backend: llamacpp`."
         raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, message, hint))
     if folder.is_file():
         raise LoadError(fault(spec, Kind.ARTIFACT_FORMAT, f"{spec.path} is a file, not a folder.", hint))

@@ -21,6 +21,7 @@ _BACKENDS = {
     "neuron": "loadbay.models.backends.neuron:Neuron",
     "handler": "loadbay.models.backends.handler:Handler",
     "transformers": "loadbay.models.backends.transformers:Transformers",
+    "llamacpp": "loadbay.models.backends.llamacpp:LlamaCpp",
     # After transformers, which knows the embedders and rankers that are built on a language model.
     "deepspeed": "loadbay.models.backends.deepspeed:DeepSpeed",
 }

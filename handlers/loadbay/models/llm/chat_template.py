@@ -32,7 +32,7 @@ _RESULT: Message = {"role": "tool", "content": "sample_result", "tool_call_id": 
 
 
 class ChatTemplate:
-    def __init__(self, name: str, tokenizer: Any, folder: Path) -> None:
+    def __init__(self, name: str, tokenizer: Any, folder: Path | None) -> None:
         self._name, self._tokenizer, self._folder = name, tokenizer, folder
 
     def render(
@@ -94,6 +94,8 @@ class ChatTemplate:
 
     def _known_formats(self) -> Iterator[dict[str, Any]]:
         """transformers keeps those of some families with its own server, which is no stable interface."""
+        if not self._folder:
+            return iter(CALL_FORMATS)
         family = None
         with importing, suppress(ImportError, AttributeError, TypeError):
             from transformers.cli.serving.utils import get_response_template

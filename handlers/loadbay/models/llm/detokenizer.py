@@ -35,18 +35,18 @@ class Detokenizer:
         piece = self._new_text()
         if piece and not piece.endswith(_INCOMPLETE):
             self._context, self._undecoded = self._undecoded, []
-            self._write(piece)
+            self.write(piece)
 
     def close(self) -> None:
         """Add the text that was held back, now that no token can turn it into a stop string."""
         if not self.stopped:
-            self._write(self._new_text())
+            self.write(self._new_text())
             self.text += self._held
 
     def _new_text(self) -> str:
         return self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
 
-    def _write(self, piece: str) -> None:
+    def write(self, piece: str) -> None:
         tail = self._held + piece
         if found := [(tail.find(stop) + len(stop), tail.find(stop)) for stop in self._stop if stop in tail]:
             end, start = min(found)

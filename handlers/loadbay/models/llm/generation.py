@@ -93,9 +93,12 @@ class Generation:
                 self.logprobs.append(Logprob.of(token, logits, count))
             self._detokenizer.add(token)
         if ended or self._detokenizer.stopped or len(self.tokens) == self.max_length:
-            self._detokenizer.close()
-            self._check_grammar(ended=ended)
-            self.finish_reason = "stop" if ended or self._detokenizer.stopped else "length"
+            self._finish(ended=ended)
+
+    def _finish(self, *, ended: bool) -> None:
+        self._detokenizer.close()
+        self._check_grammar(ended=ended)
+        self.finish_reason = "stop" if ended or self._detokenizer.stopped else "length"
 
     def _check_grammar(self, *, ended: bool) -> None:
         """An answer that ends with `stop` fits its schema."""
@@ -106,3 +109,30 @@ class Generation:
             raise BadRequest("A `stop` string cut the answer, which then does not fit its schema.")
         if ended and not self._sampler.is_complete:
             raise BadRequest("The model wrote an end token inside the answer, which does not fit its schema.")
+
+
+class GenerationFromText(Generation):
+    """Another runtime chooses its tokens, and tells their text. Its grammar must be one over bytes."""
+
+    def __init__(self, prompt: Prompt, end_tokens: Collection[int]) -> None:
+        super().__init__(prompt, lambda _: "", end_tokens)
+        self.is_dropped = False
+        self._new_tokens = 0
+
+    @property
+    def new_tokens(self) -> int:
+        return self._new_tokens
+
+    def add(self, text: str, token: int, new_tokens: int) -> None:
+        """`token` is the last of those that spell `text`, and `new_tokens` counts all so far."""
+        self._new_tokens = new_tokens
+        if token not in self._end_tokens:
+            self._sampler.follow(text.encode())
+            self._detokenizer.write(text)
+        ended = token in self._end_tokens or self._sampler.is_complete
+        if ended or self._detokenizer.stopped:
+            self._finish(ended=ended)
+
+    def end(self, new_tokens: int, *, at_end_token: bool) -> None:
+        self._new_tokens = new_tokens
+        self._finish(ended=at_end_token)

@@ -74,10 +74,12 @@ class Defaults:
         return None
 
 
-def read_defaults(spec: ModelSpec, folder: Path, vocabulary: int, end_tokens: Collection[int]) -> Defaults:
+def read_defaults(
+    spec: ModelSpec, folder: Path | None, vocabulary: int, end_tokens: Collection[int]
+) -> Defaults:
     """`end_tokens` serve where the settings name none. Raises `LoadError` with each refused setting."""
-    file = _settings_file(folder)
-    merged = file.data | spec.generation_config
+    file = _settings_file(folder) if folder else None
+    merged = (file.data if file else {}) | spec.generation_config
     given = {key: merged[key] for key in _KEYS if merged.get(key) is not None}
     if "min_new_tokens" in given:  # It takes the other's place in `generate`.
         given.pop("min_length", None)
@@ -117,12 +119,17 @@ def _unsupported(given: Mapping[str, Any]) -> dict[str, str]:
     return dict.fromkeys(keys, "is not supported, and the text would differ without it")
 
 
-def _refusal(spec: ModelSpec, file: JsonFile, key: str, value: Any, problem: str) -> Failure:
+def _refusal(spec: ModelSpec, file: JsonFile | None, key: str, value: Any, problem: str) -> Failure:
+    where = (
+        file.where(key)
+        if file and key not in spec.generation_config
+        else spec.where("generation_config", key)
+    )
     return Failure(
         Kind.CONFIG_INVALID,
         f"The generation setting `{key}: {value!s:.80}` {problem}.",
         hint=f"To serve the model without it, give its entry `generation_config: {{{key}: null}}`.",
-        where=spec.where("generation_config", key) if key in spec.generation_config else file.where(key),
+        where=where,
     )
 
 

@@ -68,7 +68,8 @@ class Vocabulary:
     def _compiled(self, rules: list[str], choices: int, trigger: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        text, budget = LLMatcher.grammar_from_lark("\n".join([_OPTIONS, *rules])), Budget()
+        source = "\n".join([_OPTIONS, *rules])
+        text, budget = LLMatcher.grammar_from_lark(source), Budget()
         if not compiles_cheaply(text):
             raise unsupported("it takes too much to compile. Use fewer properties, patterns or references.")
         limits = LLParserLimits(max_lexer_states=_LEXER_STATES // choices, verbose_errors=False)
@@ -76,7 +77,21 @@ class Vocabulary:
             matcher = LLMatcher(self._tokenizer, text, log_level=0, limits=limits)
             matcher.compute_bitmask()  # Some schemas show only here that nothing fits them.
         _check(matcher)
-        return Grammar(self._tokenizer, matcher, trigger.encode(), budget)
+        return Grammar(self._tokenizer, matcher, trigger.encode(), budget, source)
+
+
+class ByteVocabulary(Vocabulary):
+    """For a runtime that enforces a grammar itself. Its answers are checked against it, byte by byte."""
+
+    def __init__(self) -> None:
+        try:
+            from llguidance import LLTokenizer
+        except ImportError:
+            raise BadRequest("This needs llguidance on the server. Install loadbay's extra `gguf`.") from None
+        self._tokenizer = LLTokenizer("byte")
+
+    def bytes_of(self, token: int) -> bytes:
+        raise BadRequest("This model's backend does not report the log probability of every token.")
 
 
 def call_opening(name: str) -> str:
@@ -129,6 +144,8 @@ class Grammar:
     trigger: bytes
     """With one, the answer is free text, and the grammar holds after each time that this is written."""
     budget: Budget
+    source: str
+    """In llguidance's Lark syntax."""
 
     def new_matcher(self) -> LLMatcher:
         with self.budget.spending():

@@ -1,7 +1,7 @@
 """One request's settings, and the choice of each token by them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -73,9 +73,14 @@ class Sampler:
             logits = adjusted
         token = int(logits.argmax()) if self._sampling.temperature < _GREEDY else self._draw(logits)
         self._chosen.append(token)
-        if self._constraint:
-            self._constraint.advance(token)
+        self.follow([token])
         return token
+
+    def follow(self, tokens: Iterable[int]) -> None:
+        """Move on in the grammar. Raises `BadRequest` if the tokens break it."""
+        if self._constraint:
+            for token in tokens:
+                self._constraint.advance(token)
 
     def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
         sampling = self._sampling

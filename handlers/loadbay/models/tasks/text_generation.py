@@ -12,11 +12,12 @@ from loadbay.models.llm.chat_template import ChatTemplate
 from loadbay.models.llm.engine import Engine
 from loadbay.models.llm.generation import Generation, Prompt, TooLong
 from loadbay.models.llm.generation_config import read_defaults
-from loadbay.models.llm.grammar import Vocabulary
+from loadbay.models.llm.grammar import ByteVocabulary, Vocabulary
 from loadbay.models.llm.imports import import_transformers
 from loadbay.models.llm.prefix_cache import ANONYMOUS, cache_scope
 from loadbay.models.llm.sampling import Sampling
-from loadbay.models.llm.scheduler import scheduler_for
+from loadbay.models.llm.scheduler import Scheduler, scheduler_for
+from loadbay.models.llm.text_engine import TextEngine
 from loadbay.models.tasks.generation_options import Options, read_options
 from loadbay.models.tasks.task import Task
 from loadbay.models.tasks.texts import MAX_CHARACTERS, read_texts
@@ -31,21 +32,20 @@ _USUAL_CHARACTERS_PER_TOKEN = 8
 class TextGeneration(Task):
     """An input is a `Prompt` or a text, and its output is the text that follows."""
 
+    scheduler: Scheduler | TextEngine
+    end_of_turn: set[int]
+    """A chat's answer also ends here, though the model's settings may name only the end of a document."""
+
     def warm_up(self, model: Model) -> bool:
-        if not isinstance(model.module, Engine):
+        if not isinstance(model.module, Engine | TextEngine):
             message = "The task text-generation runs only the model that `path` names."
             hint = "Return `super().load()` from your class's `load`, or remove `task`."
             raise LoadError(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=self.spec.where("task")))
         self._engine = engine = model.module
-        self._tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-            engine.tokenizer_folder, trust_remote_code=False
-        )
-        self.end_of_turn = {self._tokenizer.eos_token_id} - {None}
-        """A chat's answer also ends here, though the model's settings may name only the end of a document."""
-        end_tokens = engine.end_tokens | self.end_of_turn
-        self.defaults = read_defaults(self.spec, engine.folder, engine.vocabulary, end_tokens)
-        self.chat_template = ChatTemplate(self.spec.name, self._tokenizer, engine.folder)
-        self.scheduler = scheduler_for(self.spec.name, engine)
+        if isinstance(engine, TextEngine):
+            self._use_text_engine(engine)
+        else:
+            self._use_engine(engine)
         self.generates = all(
             has_default_step(model, step) for step in ("preprocess", "inference", "postprocess")
         )
@@ -57,8 +57,29 @@ class TextGeneration(Task):
             run_sample(self.spec, lambda: model.predict([from_file]))
         return True
 
+    def _use_engine(self, engine: Engine) -> None:
+        self._tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+            engine.tokenizer_folder, trust_remote_code=False
+        )
+        self.end_of_turn = {self._tokenizer.eos_token_id} - {None}
+        end_tokens = engine.end_tokens | self.end_of_turn
+        self.defaults = read_defaults(self.spec, engine.folder, engine.vocabulary, end_tokens)
+        self.chat_template = ChatTemplate(self.spec.name, self._tokenizer, engine.folder)
+        self.scheduler = scheduler_for(self.spec.name, engine)
+
+    def _use_text_engine(self, engine: TextEngine) -> None:
+        self.end_of_turn = set()
+        spec = self.spec.model_copy(
+            update={"generation_config": {**engine.settings, **self.spec.generation_config}}
+        )
+        self.defaults = read_defaults(spec, None, engine.vocabulary, engine.end_tokens)
+        self.chat_template = ChatTemplate(self.spec.name, engine.template_tokenizer, None)
+        self.scheduler = engine
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        if isinstance(self._engine, TextEngine):
+            return ByteVocabulary()
         return Vocabulary(
             self._tokenizer, self._engine.vocabulary, self.defaults.end_tokens | self.end_of_turn
         )
@@ -102,6 +123,8 @@ class TextGeneration(Task):
         return (Options(), request) if self.has_own_preprocess else read_options(request)
 
     def start(self, prompts: Sequence[Prompt]) -> list[Generation]:
+        if isinstance(self.scheduler, TextEngine):
+            return [self.scheduler.start(prompt, self.defaults.end_tokens) for prompt in prompts]
         generations = [
             Generation(
                 prompt,
@@ -131,6 +154,8 @@ class TextGeneration(Task):
                 f"The prompt has {len(tokens)} tokens{wanted}; with its answer it may have {limit}."
             )
         self.check_tokens(tokens)
+        if sampling and isinstance(self._engine, TextEngine):
+            self._engine.check(sampling)
         default = self.spec.max_new_tokens or self.defaults.max_tokens(len(tokens)) or DEFAULT_NEW_TOKENS
         greedy = replace(self.defaults.sampling, temperature=0)
         max_tokens = max_tokens or min(default, limit - len(tokens))
@@ -153,10 +178,14 @@ class TextGeneration(Task):
                 f"The prompt has {len(text):,} characters; with its answer it may have {limit} tokens."
             )
         self.check_characters(len(text))
+        if isinstance(self._engine, TextEngine):
+            return self._engine.encode(text, special_tokens=special_tokens)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
         return tokens
 
     def _decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        if isinstance(self._engine, TextEngine):
+            return self._engine.decode(tokens, skip_special_tokens=skip_special_tokens)
         return str(
             self._tokenizer.decode(
                 list(tokens), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False

@@ -153,7 +153,7 @@ def test_a_folder_with_modules_is_not_taken_for_a_language_model(llm):
 
 @pytest.mark.parametrize(
     ("entry", "path"),
-    [("task: text-generation", "g/chat.gguf"), ("backend: deepspeed", "g"), ("", "g/chat.gguf")],
+    [("task: text-generation", "g"), ("backend: deepspeed", "g/chat.gguf")],
 )
 def test_a_gguf_file_is_named(llm, entry, path):
     (llm.folder / "g").mkdir()
