@@ -20,14 +20,14 @@ __all__ = ["ascii_model", "bare_server_texts", "smol", "write_gguf"]
 _BARE_SERVER = """
 import json, secrets, sys, xllamacpp
 params = xllamacpp.CommonParams()
-params.model.path, params.n_ctx, params.n_parallel, params.api_keys = sys.argv[1], 512, 1, [secrets.token_hex()]
+params.model.path, params.api_keys = sys.argv[1], [secrets.token_hex()]
+params.n_ctx, params.n_parallel = 512, 1
 params.cpuparams.n_threads = params.cpuparams_batch.n_threads = 1
 server, texts = xllamacpp.Server(params), []
 for body in json.load(sys.stdin):
-    if "messages" in body:
-        texts.append(server.handle_chat_completions(body | {"cache_prompt": False})["choices"][0]["message"]["content"])
-    else:
-        texts.append(server.handle_completions(body | {"cache_prompt": False})["choices"][0]["text"])
+    handle = server.handle_chat_completions if "messages" in body else server.handle_completions
+    [choice] = handle(body | {"cache_prompt": False})["choices"]
+    texts.append(choice["message"]["content"] if "messages" in body else choice["text"])
 print("TEXTS", json.dumps(texts), flush=True)
 """
 

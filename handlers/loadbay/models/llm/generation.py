@@ -127,7 +127,12 @@ class GenerationFromText(Generation):
         """`token` is the last of those that spell `text`, and `new_tokens` counts all so far."""
         self._new_tokens = new_tokens
         if token not in self._end_tokens:
-            self._sampler.follow(text.encode())
+            try:
+                self._sampler.follow(text.encode())
+            except BadRequest as error:
+                raise BadRequest(
+                    f"The model's backend could not keep the answer to its schema. {error}"
+                ) from None
             self._detokenizer.write(text)
         ended = token in self._end_tokens or self._sampler.is_complete
         if ended or self._detokenizer.stopped:

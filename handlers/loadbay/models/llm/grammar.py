@@ -36,6 +36,8 @@ _SECONDS_A_TOKEN = 0.02
 class Vocabulary:
     """The bytes of each of a model's tokens. Reading them takes about a second."""
 
+    _options: Mapping[str, Any] = _LAYOUT | _ESCAPES
+
     def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
         try:
             from llguidance.hf import from_tokenizer
@@ -52,7 +54,7 @@ class Vocabulary:
 
     def json_grammar(self, schema: Schema, choices: int) -> Grammar:
         _check_size([schema])
-        return self._compiled(["start: " + _json_rule(schema)], choices, "")
+        return self._compiled(["start: " + _json_rule(schema, self._options)], choices, "")
 
     def call_grammar(self, schemas: Mapping[str, Schema], choices: int, trigger: str = "") -> Grammar:
         """`{"name": ..., "arguments": ...}`, for any of these functions."""
@@ -61,7 +63,10 @@ class Vocabulary:
             f"{orjson.dumps(call_opening(name)).decode()} arguments_{index}"
             for index, name in enumerate(schemas)
         ]
-        rules = [f"arguments_{index}: {_json_rule(one)}" for index, one in enumerate(schemas.values())]
+        rules = [
+            f"arguments_{index}: {_json_rule(one, self._options)}"
+            for index, one in enumerate(schemas.values())
+        ]
         space = r"/[ \n]/? " if trigger else ""
         return self._compiled([f'start: {space}({" | ".join(calls)}) "}}"', *rules], choices, trigger)
 
@@ -82,6 +87,8 @@ class Vocabulary:
 
 class ByteVocabulary(Vocabulary):
     """For a runtime that enforces a grammar itself. Its answers are checked against it, byte by byte."""
+
+    _options = _LAYOUT  # llama.cpp has an older llguidance, which cannot limit escapes.
 
     def __init__(self) -> None:
         try:
@@ -107,9 +114,9 @@ def _check_size(schemas: Iterable[Schema]) -> None:
         raise BadRequest(f"The schema has {size:,} bytes, and may have {MAX_SCHEMA_BYTES:,}.")
 
 
-def _json_rule(schema: Schema) -> str:
+def _json_rule(schema: Schema, options: Mapping[str, Any]) -> str:
     try:
-        return "%json " + orjson.dumps({**enforceable(schema), "x-guidance": _LAYOUT | _ESCAPES}).decode()
+        return "%json " + orjson.dumps({**enforceable(schema), "x-guidance": options}).decode()
     except (orjson.JSONEncodeError, RecursionError):
         raise unsupported("it is nested too deeply.") from None
 

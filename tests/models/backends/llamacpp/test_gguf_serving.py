@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +18,7 @@ import transformers  # noqa: F401 (scripts/test-oldest leaves out the files that
 from tests.support.archives import Archive, entry_of, eventually, failure_of
 from tests.support.ggufs import ascii_model, write_gguf
 from tests.support.reference import greedy
+from tests.support.small_address_space import start_limited
 
 CITY = {
     "type": "object",
@@ -189,8 +191,6 @@ def test_a_class_can_use_it(client, source):
 
 
 def test_its_process_listens_only_on_a_private_socket_that_needs_a_key(client):
-    import socket
-
     process = process_of("gguf")
     assert process.net_connections("inet") == []
     [path] = Path(process.cwd()).glob("*.sock")
@@ -231,10 +231,11 @@ def test_what_only_the_library_finds_is_a_structured_failure(archive, source):
 
 
 def test_a_failed_allocation_is_a_structured_failure(archive, source, monkeypatch):
-    """The plan would refuse this cache, which is larger than any address space."""
+    """The cache needs 4 GiB, which is hidden from the plan."""
     monkeypatch.setattr("loadbay.models.backends.llamacpp.model_file._bytes_a_token", lambda *_: 0)
+    monkeypatch.setattr("loadbay.models.backends.llamacpp.server.start", start_limited)
     wide = ascii_model(
-        archive.folder / "wide", max_position_embeddings=2**31, head_dim=4096, num_attention_heads=2
+        archive.folder / "wide", max_position_embeddings=65536, head_dim=4096, num_attention_heads=2
     )
 
     def widen(writer):
@@ -242,7 +243,7 @@ def test_a_failed_allocation_is_a_structured_failure(archive, source, monkeypatc
         writer.add_value_length(4096)
 
     write_gguf(wide, archive.folder / "huge.gguf", change=widen)
-    archive.config(f"models: {{huge: {{path: huge.gguf, max_length: {2**24}, cache_tokens: {2**30}}}}}")
+    archive.config("models: {huge: {path: huge.gguf}}")
     failure = failure_of(archive.client().post("huge", "Hi"))
     assert (failure["kind"], "llama.cpp" in failure["message"]) == ("host_memory", True)
 
