@@ -117,27 +117,38 @@ class GenerationFromText(Generation):
     def __init__(self, prompt: Prompt, end_tokens: Collection[int]) -> None:
         super().__init__(prompt, lambda _: "", end_tokens)
         self.is_dropped = False
-        self._new_tokens = 0
+        self._new_tokens, self._special_text = 0, ""
 
     @property
     def new_tokens(self) -> int:
         return self._new_tokens
 
-    def add(self, text: str, token: int, new_tokens: int) -> None:
+    def add(self, text: str, token: int, new_tokens: int, *, is_special: bool = False) -> None:
         """`token` is the last of those that spell `text`, and `new_tokens` counts all so far."""
         self._new_tokens = new_tokens
-        if token not in self._end_tokens:
-            try:
-                self._sampler.follow(text.encode())
-            except BadRequest as error:
-                raise BadRequest(
-                    f"The model's backend could not keep the answer to its schema. {error}"
-                ) from None
-            self._detokenizer.write(text)
+        self._write(self._special_text)
+        # A special token waits for the next, since the runtime may know it as an end token.
+        self._special_text = text if is_special else ""
+        if token not in self._end_tokens and not is_special:
+            self._write(text)
         ended = token in self._end_tokens or self._sampler.is_complete
         if ended or self._detokenizer.stopped:
             self._finish(ended=ended)
 
     def end(self, new_tokens: int, *, at_end_token: bool) -> None:
+        if new_tokens > self._new_tokens:  # The last ones spell only a part of a character.
+            self._detokenizer.write(self._special_text + "\ufffd")
+        elif not at_end_token:
+            self._detokenizer.write(self._special_text)
         self._new_tokens = new_tokens
         self._finish(ended=at_end_token)
+
+    def _write(self, text: str) -> None:
+        if not text or self._detokenizer.stopped:
+            return
+        try:
+            self._sampler.follow(text.encode())
+        except BadRequest as error:
+            message = f"The model's backend could not keep the answer to its schema. {error}"
+            raise BadRequest(message) from None
+        self._detokenizer.write(text)

@@ -17,6 +17,7 @@ import transformers  # noqa: F401 (scripts/test-oldest leaves out the files that
 
 from tests.support.archives import Archive, entry_of, eventually, failure_of
 from tests.support.ggufs import ascii_model, write_gguf
+from tests.support.llms import TOOLS_TEMPLATE
 from tests.support.reference import greedy
 from tests.support.small_address_space import start_limited
 
@@ -199,6 +200,21 @@ def test_its_process_listens_only_on_a_private_socket_that_needs_a_key(client):
         connection.connect(f"/proc/{process.pid}/cwd/{path.name}")
         connection.sendall(b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
         assert connection.recv(12) == b"HTTP/1.1 401"
+
+
+def test_special_tokens_are_written_on_request_and_tools_may_be_optional(archive, source):
+    def change(writer):
+        writer.add_token_types([3, *[1] * 255, 3])  # "!" is special too
+        writer.add_chat_template(TOOLS_TEMPLATE)
+
+    write_gguf(source, archive.folder / "m.gguf", change=change)
+    archive.config("models: {m: {path: m.gguf, max_length: 256, max_new_tokens: 3}}")
+    client, asked = archive.client(), {"logit_bias": {"0": 100}}
+    assert [text(client, "m", **asked, skip_special_tokens=skip) for skip in (True, False)] == ["", "!!!"]
+    assert chat(client, "m", tools=[WEATHER], **asked).json()["choices"][0]["message"]["content"] == "!!!"
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+    reply = client.post("v1/chat/completions", json={"messages": HI, "tools": [strict]})
+    assert (reply.status_code, "`strict`" in reply.text) == (400, True)
 
 
 def test_a_request_that_is_given_up_frees_its_slot(archive, file):

@@ -138,7 +138,7 @@ class LlamaCppEngine(TextEngine):
         prompt = generation.prompt
         may_reuse = prompt.cache_scope is not None and slot.scope == prompt.cache_scope
         body = self._request(prompt) | {"id_slot": slot.number, "cache_prompt": may_reuse}
-        slot.scope, special_text = None, ""
+        slot.scope = None
         with closing(self._endpoint.events("/completion", body)) as events:
             for event in events:
                 if progress := event.get("prompt_progress"):
@@ -147,13 +147,11 @@ class LlamaCppEngine(TextEngine):
                     generation.end(event["tokens_predicted"], at_end_token=event["stop_type"] == "eos")
                 elif event["tokens"]:
                     slot.scope, slot.prompt = prompt.cache_scope, list(prompt.tokens)
-                    token = event["tokens"][-1]
-                    generation.add(special_text + event["content"], token, event["tokens_predicted"])
-                    # The server leaves a special token out. It is written only if it is not the last.
-                    is_wanted = not (
-                        prompt.sampling.skip_special_tokens or event["content"] or generation.done
-                    )
-                    special_text = self.decode([token], skip_special_tokens=False) if is_wanted else ""
+                    token, text = event["tokens"][-1], event["content"]
+                    is_special = not (text or prompt.sampling.skip_special_tokens)
+                    if is_special:  # The server leaves its text out.
+                        text = self.decode([token], skip_special_tokens=False)
+                    generation.add(text, token, event["tokens_predicted"], is_special=is_special)
                 if generation.done or generation.is_dropped:
                     return
                 with self._changed:
