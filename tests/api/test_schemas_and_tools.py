@@ -132,6 +132,13 @@ def test_json_object_is_an_object(client):
         ({"model": "caller", "tools": [CLOCK], **under(CITY)}, "response_format", "no way to call"),
         ({"messages": [{"role": "assistant", "content": None}]}, "messages.0", "needs `content`"),
         ({"chat_template_kwargs": {"tokenize": True}}, None, "may not set `tokenize`"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", "'none'"),
+        (
+            {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}},
+            "reasoning_effort",
+            "otherwise",
+        ),
+        ({"messages": [GO | {"refusal": "No"}]}, "messages.0", "only an assistant's"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs: true"),
     ],
 )

@@ -25,6 +25,8 @@ def send(tmp_path_factory):
           mine: {path: double.pt}
           hidden: {path: double.pt}
           hidden-embedder: {path: absent, task: text-embedding, required: false}
+          hidden-llm: {path: ./absent, task: text-generation, required: false}
+          hidden-ear: {path: ./absent, task: automatic-speech-recognition, required: false}
           alias: {split: {hidden: 1}}
           old: {path: 1.0/old.mar, load: lazy}
           hidden-old: {path: 2.0/old.mar, load: lazy}
@@ -46,6 +48,9 @@ def send(tmp_path_factory):
         (403, {"route": "old/2.0", "json": ONE}),
         (403, {"route": "v1/embeddings", "json": {"model": "hidden-embedder", "input": "a"}}),
         (403, {"route": "v1/embeddings", "json": {"input": "a"}}),
+        (403, {"route": "v1/responses", "json": {"model": "hidden-llm", "input": "a"}}),
+        (403, {"route": "v1/audio/transcriptions", "data": {"model": "hidden-ear"}, "files": {"file": "a"}}),
+        (403, {"route": "v1/audio/transcriptions", "files": {"file": "a"}}),
         (403, {"route": "v1/models/hidden-embedder"}),
         (403, {"route": "_status"}),
         (404, {"route": "gone"}),

@@ -9,9 +9,10 @@ from loadbay.models.tasks.task import Signature, bytes_signature
 Entries = Mapping[str, Mapping[str, Any]]
 
 OPENAI_ROUTES = {
-    "text-generation": ("completions", "chat/completions"),
+    "text-generation": ("completions", "chat/completions", "responses"),
     "text-embedding": ("embeddings",),
     "text-ranking": ("rerank",),
+    "automatic-speech-recognition": ("audio/transcriptions",),
 }
 
 

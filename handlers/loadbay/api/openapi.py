@@ -65,6 +65,17 @@ _MESSAGE = _object(
 _OPENAI_BODIES = {
     "completions": _object({"prompt": {"type": ["string", "array"]}}, **_SAMPLING),
     "chat/completions": _object({"messages": _list(_MESSAGE, minItems=1)}, **_SAMPLING),
+    "responses": _object(
+        {"input": {"type": ["string", "array"]}},
+        instructions=_TEXT,
+        max_output_tokens=_SAMPLING["max_tokens"],
+        tools=_list(_object({"type": {"const": "function"}, "name": _TEXT}, parameters={"type": "object"})),
+        text=_object({}, format=_object({"type": {"enum": ["text", "json_object", "json_schema"]}})),
+        **{name: _SAMPLING[name] for name in ("temperature", "top_p", "stream")},
+    ),
+    "audio/transcriptions": _object(
+        {"file": _FILE}, language=_TEXT, response_format={"enum": ["json", "text"]}
+    ),
     "embeddings": _object({"input": _TEXT_OR_TEXTS}, encoding_format={"enum": ["float", "base64"]}),
     "rerank": _object({"query": _TEXT, "documents": _TEXTS}, top_n={"type": "integer", "minimum": 1}),
 }
@@ -192,7 +203,8 @@ def _openai_path(route: str, names: Sequence[str]) -> Schema:
     body = _OPENAI_BODIES[route]
     body = {**body, "properties": {"model": {"enum": names}, **body["properties"]}}
     summary = f"OpenAI's {route}. These are its main parameters."
-    return {"post": _operation(summary, "Prediction", requestBody=_body({_JSON: body}), tags=["OpenAI"])}
+    media_type = "multipart/form-data" if _FILE in body["properties"].values() else _JSON
+    return {"post": _operation(summary, "Prediction", requestBody=_body({media_type: body}), tags=["OpenAI"])}
 
 
 def _plain_body(signature: Signature) -> Schema:

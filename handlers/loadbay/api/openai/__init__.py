@@ -1,1 +1,1 @@
-"""OpenAI's completions and chat, under `BASE/v1`."""
+"""OpenAI's routes, under `BASE/v1`."""

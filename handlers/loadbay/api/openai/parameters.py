@@ -1,7 +1,7 @@
 """The bodies of completion and chat requests."""
 
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import orjson
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
@@ -11,6 +11,8 @@ from loadbay.models.llm.request_fields import Fields, Fraction, RepetitionPenalt
 from loadbay.models.tasks import fields
 
 MAX_CHOICES = 64
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
 # Keys that are ignored. The router reads `model`, and OpenAI's extra keys concern billing, logs or speed.
 BOOKKEEPING = {
     *fields.BOOKKEEPING - {"model_name", "options"},
@@ -40,11 +42,13 @@ _NEUTRAL: dict[str, Any] = {
 }
 _CACHE_MARKS = {"cache_control", "prompt_cache_breakpoint"}
 
+_Read = TypeVar("_Read", bound=Fields)
+
 
 class BadParameter(BadRequest):
     def __init__(self, param: str | None, message: str) -> None:
         super().__init__(f"`{param}`: {message}" if param else message)
-        self.param = param
+        self.param, self.problem = param, message
 
 
 def _as_prompts(value: Any) -> Any:
@@ -52,24 +56,30 @@ def _as_prompts(value: Any) -> Any:
     return [value] if is_one else value
 
 
-def _as_text(content: Any) -> Any:
+def as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
         match part:
+            case {"type": "refusal", "refusal": str(), **others} if not others:
+                pass
             case {"text": str(), **others} if others.get("type", "text") in ("text", "input_text"):
                 if unread := others.keys() - {"type", "id", *_CACHE_MARKS}:
                     raise ValueError(f"a text part cannot have `{min(map(str, unread)):.80}`")
             case _:
                 raise ValueError("only text parts are supported")
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(part.get("text", part.get("refusal")) for part in content)
 
 
 def _as_object(arguments: Any) -> Any:
+    """A client sends a broken call back so that the model can try again. Templates need an object."""
+    if not isinstance(arguments, str):
+        return arguments
     try:
-        return orjson.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        parsed = orjson.loads(arguments or "{}")
     except orjson.JSONDecodeError:
-        raise ValueError("this should be a JSON object, as text") from None
+        parsed = None
+    return parsed if isinstance(parsed, dict) else {"invalid_arguments": arguments}
 
 
 def _as_token_keys(biases: Any) -> Any:
@@ -210,14 +220,13 @@ class Message(Fields):
         "provider_specific_fields",
         *_CACHE_MARKS,
     }
-    unsupported: ClassVar[Mapping[str, Any]] = dict.fromkeys(
-        ["audio", "function_call", "reasoning", "refusal"]
-    )
+    unsupported: ClassVar[Mapping[str, Any]] = dict.fromkeys(["audio", "function_call", "reasoning"])
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] = ""
+    content: Annotated[str, BeforeValidator(as_text)] = ""
     name: str | None = None
     reasoning_content: str | None = None
+    refusal: str | None = Field(None, exclude=True)
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -225,28 +234,33 @@ class Message(Fields):
     def _says_something(self) -> "Message":
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant's message may have `tool_calls`")
-        if "content" not in self.model_fields_set and not self.tool_calls:
+        if self.refusal and self.role != "assistant":
+            raise ValueError("only an assistant's message may have a `refusal`")
+        if "content" not in self.model_fields_set and not self.tool_calls and not self.refusal:
             raise ValueError("a message needs `content` or `tool_calls`")
         return self
 
 
 class Chat(Parameters):
-    messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] | None = None
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    reasoning_effort: Literal["none"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
 
-def read_parameters(kind: type[Completion | Chat], data: dict[str, Any]) -> Completion | Chat:
+def read_parameters(kind: type[_Read], data: dict[str, Any], within: str = "") -> _Read:
+    """`within` is the path of `data`, if that is a part of the request."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:
         path, problem = first_problem(error)
-        advice = " Use `response_format`." if path.startswith(("guided_", "structur")) else ""
-        raise BadParameter(path, problem + advice) from None
+        is_for_schema = path.startswith(("guided_", "structur"))
+        advice = " Use `response_format`." if is_for_schema and issubclass(kind, Parameters) else ""
+        raise BadParameter(".".join(filter(None, [within, path])), problem + advice) from None

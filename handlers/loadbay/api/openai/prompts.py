@@ -59,10 +59,12 @@ def _chat(task: TextGeneration, asked: Chat) -> Choices:
     text = task.chat_template.render(
         list(_messages(asked.messages)),
         described,
-        asked.chat_template_kwargs,
+        _template_variables(asked),
         add_generation_prompt=asked.add_generation_prompt is not False and not asked.continue_final_message,
         continue_final_message=asked.continue_final_message,
     )
+    if asked.reasoning_effort and text.rstrip().endswith("<think>"):
+        raise BadParameter("reasoning_effort", f"{task.spec.name}'s chat template always makes it reason.")
     tokens = task.encode(text, special_tokens=asked.add_special_tokens)
     sampling = _sampling(task, asked)
     if not asked.ignore_eos:
@@ -83,10 +85,20 @@ def _chat(task: TextGeneration, asked: Chat) -> Choices:
     return Choices(_prompts(task, asked, [tokens], sampling), new_reader)
 
 
+def _template_variables(asked: Chat) -> dict[str, Any]:
+    if not asked.reasoning_effort:
+        return asked.chat_template_kwargs
+    if asked.chat_template_kwargs.get("enable_thinking"):
+        raise BadParameter("reasoning_effort", "`enable_thinking` says otherwise. Send one of the two.")
+    return asked.chat_template_kwargs | {"enable_thinking": False}
+
+
 def _messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
     called: dict[str, str] = {}
     for message in messages:
         plain = message.model_dump(exclude_none=True, exclude=None if message.tool_calls else {"tool_calls"})
+        if message.refusal:  # Templates know only `content`.
+            plain["content"] = "\n".join(filter(None, [message.content, message.refusal]))
         called |= {call.id: call.function.name for call in message.tool_calls}
         if message.tool_call_id in called:  # Some templates need a result's function by its name.
             plain["name"] = called[message.tool_call_id]

@@ -11,10 +11,14 @@ from loadbay.answer import Answer
 from loadbay.api.call import FORM_ADVICE, Call
 from loadbay.api.catalog import Catalog, Resolve
 from loadbay.api.job import Job
+from loadbay.api.model_metadata import OPENAI_ROUTES
 from loadbay.api.openai.errors import openai_error
 from loadbay.api.openai.parameters import BadParameter, Chat, Completion, read_parameters
 from loadbay.api.openai.replies import Streamed, Whole
+from loadbay.api.openai.response_replies import PendingResponse
+from loadbay.api.openai.response_requests import ResponseRequest
 from loadbay.api.openai.retrieval import Embeddings, Rerank, Retrieval
+from loadbay.api.openai.transcriptions import Transcription, form_fields
 from loadbay.api.pending import Pending, Routed
 from loadbay.api.responses import bad_request, error_response, json_response, no_route, not_found
 from loadbay.api.scope import forbidden, may_use, visible
@@ -25,9 +29,16 @@ from loadbay.model import BadRequest, Request
 from loadbay.models.llm.generation import TooLong
 from loadbay.models.llm.prefix_cache import cache_scope
 
-_ROUTES = ["v1/models", "v1/completions", "v1/chat/completions", "v1/embeddings", "v1/rerank"]
+_ROUTES = ["v1/models", *(f"v1/{route}" for routes in OPENAI_ROUTES.values() for route in routes)]
 _GENERATION = "text-generation"
-_TASKS = (_GENERATION, Embeddings.task, Rerank.task)
+_TASKS = tuple(OPENAI_ROUTES)
+
+
+def _json_object(call: Call) -> dict[str, Any]:
+    data = call.request.json()
+    if not isinstance(data, dict):
+        raise BadRequest("The body should be a JSON object.")
+    return data
 
 
 class OpenAI:
@@ -64,6 +75,10 @@ class OpenAI:
                 return self._guarded(_GENERATION, partial(_generating, Completion), call, resolve)
             case ["chat", "completions"]:
                 return self._guarded(_GENERATION, partial(_generating, Chat), call, resolve)
+            case ["responses"]:
+                return self._guarded(_GENERATION, _responding, call, resolve)
+            case ["audio", "transcriptions"]:
+                return self._guarded(Transcription.task, _transcribing, call, resolve, form_fields)
             case ["embeddings"]:
                 return self._guarded(Embeddings.task, partial(_retrieving, Embeddings), call, resolve)
             case ["rerank"]:
@@ -71,13 +86,16 @@ class OpenAI:
         return NO_MODEL, openai_error(no_route(call.route, _ROUTES), code="unknown_url")
 
     def _guarded(
-        self, task: str, start: Callable[[str, dict[str, Any], Call], Pending], call: Call, resolve: Resolve
+        self,
+        task: str,
+        start: Callable[[str, dict[str, Any], Call], Pending],
+        call: Call,
+        resolve: Resolve,
+        read: Callable[[Call], dict[str, Any]] = _json_object,
     ) -> Routed:
         name = NO_MODEL
         try:
-            data = call.request.json()
-            if not isinstance(data, dict):
-                raise BadRequest("The body should be a JSON object.")
+            data = read(call)
             named = self._named(task, data, call)
             if not may_use(call, named):
                 return name, openai_error(forbidden(), "model")
@@ -112,6 +130,18 @@ def _generating(kind: type[Completion | Chat], name: str, data: dict[str, Any], 
     scope = cache_scope(call.request.headers, asked.cache_salt)
     job = Job(name, call.request, lambda task: reply(task, asked, scope))
     return Pending(job, partial(_describe_error, call))
+
+
+def _responding(name: str, data: dict[str, Any], call: Call) -> Pending:
+    return PendingResponse(name, call.request, ResponseRequest.read(data), partial(_describe_error, call))
+
+
+def _transcribing(name: str, data: dict[str, Any], call: Call) -> Pending:
+    asked = read_parameters(Transcription, data)
+    job = Job(name, asked.request(call.request.headers))
+    return Pending(
+        job, lambda error: _describe_error(call, asked.blamed(error)), partial(asked.rewritten, name)
+    )
 
 
 def _retrieving(kind: type[Retrieval], name: str, data: dict[str, Any], call: Call) -> Pending:
