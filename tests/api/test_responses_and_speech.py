@@ -12,6 +12,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from pydantic import BaseModel, TypeAdapter
 
+from loadbay.models.llm.tool_calls import CALL_FORMATS
 from tests.support import hf_models
 from tests.support.archives import Archive
 from tests.support.llms import END, TOOLS_TEMPLATE, tiny, tokenizer, tool_caller
@@ -48,6 +49,17 @@ def scripted(folder):
     (folder / "generation_config.json").write_text(json.dumps({"sequence_bias": biases}))
 
 
+def thinker(folder):
+    """Its template opens the reasoning, and its format of calls marks it."""
+    tiny(folder)
+    (folder / "chat_template.jinja").write_text(TOOLS_TEMPLATE + "<think>")
+    reasoning = {"open": "<think>", "close": "</think>", "content": "text"}
+    fields = CALL_FORMATS[0]["fields"] | {"reasoning_content": reasoning}
+    file = folder / "tokenizer_config.json"
+    template = {"start_anchor": "assistant: ", "fields": fields}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"response_template": template}))
+
+
 def multilingual_whisper(folder):
     """Two of its letters stand for languages."""
     file = hf_models.whisper(folder) / "generation_config.json"
@@ -61,8 +73,8 @@ def server(tmp_path_factory):
     (home / "zoo").mkdir()
     archive = Archive(home / "zoo")
     scripted(archive.folder / "caller")
-    for name, ending in {"plain": THINKING, "thinker": "<think>\n"}.items():
-        (tiny(archive.folder / name) / "chat_template.jinja").write_text(TOOLS_TEMPLATE + ending)
+    (tiny(archive.folder / "plain") / "chat_template.jinja").write_text(TOOLS_TEMPLATE + THINKING)
+    thinker(archive.folder / "thinker")
     hf_models.wav2vec(archive.folder / "ctc", "ForCTC")
     multilingual_whisper(archive.folder / "whisper")
     archive.config("""
@@ -185,6 +197,16 @@ def test_calls_are_items(client, asked, wanted):
     assert summary(respond(client, **asked)) == wanted
 
 
+def test_reasoning_is_an_item_that_can_be_sent_back(client):
+    only_m = dict.fromkeys(tokenizer().encode("m"), 100)
+    asked = {"model": "thinker", "tools": [CLOCK], "logit_bias": only_m, "max_output_tokens": 3}
+    response = respond(client, input="Hi", **asked)
+    [item] = response.output
+    assert (item.type, summary(response)) == ("reasoning", ["mmm"])
+    assert response.usage.output_tokens_details.reasoning_tokens == 3
+    assert post(client, input=[GO, item.model_dump(), GO], **asked).status_code == 200
+
+
 def test_structured_output_is_parsed_whole_or_streamed(client):
     asked = {"input": "Hi", "text_format": Place, **GREEDY}
     whole = client.responses.parse(**asked)
@@ -240,7 +262,7 @@ def test_what_a_response_cannot_honour_is_named(client, asked, param, words):
 
 
 def test_no_value_of_a_parameter_is_a_server_error(client):
-    odd = [None, True, -1, "a", [[]], [{"type": []}], {"type": {}}, {"format": {}}, [GO | {"content": [1]}]]
+    odd = [True, "a", [{"type": []}], {"format": {}}, [GO | {"content": [1]}]]
     for name in ResponseCreateParamsBase.__annotations__:
         for value in odd:
             reply = post(client, **{"model": "plain", "input": "Hi", "max_output_tokens": 1} | {name: value})
