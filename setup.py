@@ -77,6 +77,7 @@ setup(
             "langchain-openai",
             "mypy",
             "onnx",
+            "openai-agents; python_version >= '3.11'",
             "pytest>=8.4",
             "pytest-xdist>=3.8",
             "requests",

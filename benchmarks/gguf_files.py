@@ -1,4 +1,4 @@
-"""Writes GGUF files from Hugging Face folders of the Llama family. The tests use it too."""
+"""Writes GGUF files from Hugging Face folders of Llama or Qwen3. The tests use it too."""
 
 import json
 import os
@@ -34,9 +34,10 @@ def write_gguf(folder: Path, file: Path, kind="F32", *, family="llama", change=N
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     _add_tokenizer(writer, folder)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
     for name, weight in load_file(folder / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not a head's two halves.
+        count = heads.get(name.split(".")[-2])
+        if count and family == "llama":  # llama.cpp rotates neighbours, not a head's two halves.
             weight = weight.view(count, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
         stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
         data = gguf.quantize(weight.float().numpy(), stored)
@@ -52,13 +53,14 @@ def write_gguf(folder: Path, file: Path, kind="F32", *, family="llama", change=N
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-    vocabulary = tokenizer["model"]["vocab"] | special
+    added = tokenizer["added_tokens"]
+    kinds = {token["content"]: "CONTROL" if token["special"] else "USER_DEFINED" for token in added}
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
     tokens = sorted(vocabulary, key=vocabulary.get)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType["CONTROL" if one in special else "NORMAL"] for one in tokens])
+    writer.add_token_types([gguf.TokenType[kinds.get(one, "NORMAL")] for one in tokens])
     rest = gguf.SpecialVocab(folder, load_merges=True)
     rest.merges = rest.merges or ["Ā Ā"]  # llama.cpp wants one, even if it makes no token.
     rest.add_to_gguf(writer)

@@ -15,7 +15,8 @@ from pydantic import BaseModel, TypeAdapter
 from loadbay.models.llm.tool_calls import CALL_FORMATS
 from tests.support import hf_models
 from tests.support.archives import Archive
-from tests.support.llms import END, TOOLS_TEMPLATE, tiny, tokenizer, tool_caller
+from tests.support.ggufs import write_gguf
+from tests.support.llms import END, TOOLS_TEMPLATE, tiny, tokenizer, tool_caller, word_chain
 from tests.support.own_server import serve_own
 
 OSLO = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
@@ -24,6 +25,17 @@ SCRIPTS = {
     "Cold": "Wear a hat.",
     "Both": f'Wait.{OSLO}\n<tool_call>{{"name": "clock", "arguments": {{}}}}</tool_call>',
 }
+CHAINS = [
+    [
+        f"Go{END}assistant: ",
+        "<tool_call>",
+        '{"name": "weather", "arguments": {"city": "Oslo"}}',
+        "</tool_call>",
+    ],
+    ["}", "</tool_call>"],
+    [f"Cold{END}assistant: ", "Wear a hat."],
+]
+both = pytest.mark.parametrize("name", ["torch", "gguf"])
 THINKING = "{% if enable_thinking is false %}Briefly: {% endif %}"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
@@ -75,6 +87,7 @@ def server(tmp_path_factory):
     scripted(archive.folder / "caller")
     (tiny(archive.folder / "plain") / "chat_template.jinja").write_text(TOOLS_TEMPLATE + THINKING)
     thinker(archive.folder / "thinker")
+    write_gguf(word_chain(archive.folder / "agent", CHAINS), archive.folder / "agent.gguf")
     hf_models.wav2vec(archive.folder / "ctc", "ForCTC")
     multilingual_whisper(archive.folder / "whisper")
     archive.config("""
@@ -82,6 +95,8 @@ def server(tmp_path_factory):
           plain: {path: plain, task: text-generation, dtype: float32}
           thinker: {path: thinker, task: text-generation, dtype: float32}
           caller: {path: caller, task: text-generation, dtype: float32}
+          torch: {path: agent, dtype: float32}
+          gguf: {path: agent.gguf}
           alias: {split: {caller: 1}}
           ctc: {path: ctc, task: automatic-speech-recognition}
           whisper: {path: whisper, task: automatic-speech-recognition}
@@ -269,8 +284,17 @@ def test_no_value_of_a_parameter_is_a_server_error(client):
             assert reply.status_code in (200, 400, 404), (name, value, reply.text)
 
 
-def test_the_openai_package_completes_a_call(client):
-    asked = {"model": "caller", "tools": [WEATHER]}
+@both
+def test_a_strict_call_keeps_to_its_schema_though_the_model_chooses_to_call(client, name):
+    place = {"type": "object", "properties": {"city": {"const": "Zürich"}}, "required": ["city"]}
+    asked = {"model": name, "tools": [WEATHER | {"parameters": place, "strict": True}]}
+    assert summary(respond(client, input="Go", **asked)) == [("weather", '{"city": "Zürich"}')]
+    assert summary(respond(client, input="Cold", **asked)) == ["Wear a hat."]
+
+
+@both
+def test_the_openai_package_completes_a_call(client, name):
+    asked = {"model": name, "tools": [WEATHER]}
     with client.responses.stream(input=[GO], **asked) as stream:
         [call] = stream.get_final_response().output
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
@@ -286,24 +310,26 @@ def weather(city: str) -> str:
 
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("use_responses_api", [False, True])
-def test_langchain_completes_a_call(options, use_responses_api, streaming):
+@both
+def test_langchain_completes_a_call(name, options, use_responses_api, streaming):
     from langchain_core.tools import tool
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(model="caller", use_responses_api=use_responses_api, streaming=streaming, **options)
+    model = ChatOpenAI(model=name, use_responses_api=use_responses_api, streaming=streaming, **options)
     model = model.bind_tools([weather])
     answer = model.invoke([GO])
     [call] = answer.tool_calls
     assert model.invoke([GO, answer, tool(weather).invoke(call)]).text == "Wear a hat."
 
 
-def test_the_agents_sdk_completes_a_call(options):
+@both
+def test_the_agents_sdk_completes_a_call(options, name):
     agents = pytest.importorskip("agents")
     agents.set_tracing_disabled(True)
 
     async def answers():
         async with openai.AsyncOpenAI(**options) as client:
-            model = agents.OpenAIResponsesModel("caller", client)
+            model = agents.OpenAIResponsesModel(name, client)
             agent = agents.Agent(
                 "a", instructions="Help.", model=model, tools=[agents.function_tool(weather)]
             )

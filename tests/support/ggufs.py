@@ -12,10 +12,12 @@ from tests.support import llms
 
 pytest.importorskip("xllamacpp")
 
+import gguf
+
 from benchmarks.gguf_files import cached_gguf, write_gguf
 from benchmarks.workloads import chat
 
-__all__ = ["ascii_model", "bare_server_texts", "smol", "write_gguf"]
+__all__ = ["ascii_model", "bare_server_texts", "gguf", "smol", "write_bert", "write_gguf"]
 
 _BARE_SERVER = """
 import json, secrets, sys, xllamacpp
@@ -39,6 +41,57 @@ def ascii_model(folder: Path, **config) -> Path:
     weights["lm_head.weight"][94:] = 0
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def write_bert(folder: Path, file: Path, *, token_types: int = 2) -> Path:
+    """An embedder that pools by the mean, or a ranker."""
+    config, weights = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
+    writer = gguf.GGUFWriter(file, "bert")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    if "classifier.weight" not in weights:
+        writer.add_pooling_type(gguf.PoolingType.MEAN)
+
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    special = {one for one in tokens if one.startswith("[") and one.endswith("]")}
+    # llama.cpp marks a word's first piece, where BERT marks the others.
+    writer.add_token_list([one if one in special else f"▁{one}".removeprefix("▁##") for one in tokens])
+    writer.add_token_types([gguf.TokenType["CONTROL" if one in special else "NORMAL"] for one in tokens])
+    writer.add_tokenizer_model("bert")
+    writer.add_token_type_count(token_types)
+    for name, token in {
+        "bos": "CLS",
+        "eos": "SEP",
+        "sep": "SEP",
+        "unk": "UNK",
+        "pad": "PAD",
+        "mask": "MASK",
+    }.items():
+        getattr(writer, f"add_{name}_token_id")(vocabulary[f"[{token}]"])
+    writer.add_add_eos_token(True)
+    writer.add_add_sep_token(False)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    heads = {"pooler.dense": "cls", "classifier": "cls.output"} if "classifier.weight" in weights else {}
+    for name, weight in weights.items():
+        layer, _, kind = name.removeprefix("bert.").rpartition(".")
+        if layer in heads or not (layer.startswith("pooler") or kind == "position_ids"):
+            data = weight[:token_types] if "token_type" in layer else weight
+            writer.add_tensor(f"{heads.get(layer) or names.get_name(layer)}.{kind}", data.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
 
 
 def smol() -> Path:

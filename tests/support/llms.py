@@ -1,12 +1,13 @@
 """Tiny language models with seeded random weights, saved as Hugging Face folders."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from safetensors.torch import load_file, save_file
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 END = "<|end|>"
 CHAT_TEMPLATE = (
@@ -70,6 +71,31 @@ def tool_caller(folder, answer):
     tokens = cue + tokenizer().encode(answer + END)
     biases = [[tokens[: end + 1], 100.0] for end in range(len(cue), len(tokens))]
     (folder / "generation_config.json").write_text(json.dumps({"sequence_bias": biases}))
+    return folder
+
+
+def word_chain(folder, chains):
+    """A model with tools in its template. Each word of a chain is one token, and is followed by the next.
+
+    It is all in the weights, so it converts to other formats. Any other token is followed by END.
+    """
+    words = tokenizer()
+    words.add_tokens(
+        [AddedToken(word, normalized=False) for chain in chains for word in chain if len(word) > 1]
+    )
+    tiny(folder, config={"vocab_size": len(words), "max_position_embeddings": 1024})
+    words.chat_template = TOOLS_TEMPLATE
+    words.save_pretrained(folder)
+    weights = {
+        name: one * 0 + ("norm" in name) for name, one in load_file(folder / "model.safetensors").items()
+    }
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0], head[words.eos_token_id, 0] = 1, 10
+    for column, pair in enumerate((pair for chain in chains for pair in pairwise(chain)), 1):
+        word, following = words.convert_tokens_to_ids(list(pair))
+        embedding[word] = torch.eye(embedding.shape[1])[column]
+        head[following, column] = 10
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

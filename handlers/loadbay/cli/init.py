@@ -60,7 +60,8 @@ _NEEDS_A_TASK = """\
 """
 _GGUF = """\
     backend: llamacpp
-    # max_length: 2048  # The most tokens in a prompt and its answer. By default, the model's context.
+    task: {}
+    # max_length: 2048  # The most tokens in a text, or in a prompt with its answer.
 """
 _TIMEOUT = "    timeout: {}  # The archive's own responseTimeout.\n"
 _BATCH_SIZE = 8
@@ -191,7 +192,9 @@ def _entry(path: Path, found: Format) -> _Entry:
         return _Entry(path, archive.name, keys, version=archive.version)
     name = path.name if found is Format.FOLDER else path.stem
     if found is Format.GGUF:
-        return _Entry(path, name, _GGUF)
+        return _Entry(
+            path, name, _GGUF.format(implied_task("llamacpp", Path(), str(path)) or "text-generation")
+        )
     if task := implied_task("", Path(), str(path)):
         return _Entry(path, name, _task_lines(task))
     if (described_at(Path(), str(path)) / "config.json").exists():

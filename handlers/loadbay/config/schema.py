@@ -341,13 +341,7 @@ class ModelSpec(Section):
         """Whether its entry alone puts it in a process of its own."""
         if self.isolate is not None:
             return self.isolate
-        return self.task_type.runs_users_code or self.most_replicas > 1 or self.is_for_llamacpp
-
-    @property
-    def is_for_llamacpp(self) -> bool:
-        if self.backend:
-            return self.backend == "llamacpp"
-        return self.task == "text-generation" and (self.path or "").lower().endswith(".gguf")
+        return self.task_type.runs_users_code or self.most_replicas > 1
 
     @property
     def replica_range(self) -> ReplicaRange | None:

@@ -34,7 +34,10 @@ def read_spec(name: str, entry: Any, document: Document, default_device: str) ->
         raise LoadError(Failure(Kind.CONFIG_INVALID, message, hint=hint, where=where))
     # The schema is made at run time, so its instances could not be pickled for another process.
     spec = ModelSpec.model_construct(valid.model_fields_set, **dict(valid))
-    return spec.placed(name, document, TASKS[spec.task], default_device, entry)
+    spec.placed(name, document, TASKS[spec.task], default_device, entry)
+    if spec.isolate is None and backends.needs_process(spec):
+        return spec.model_copy(update={"isolate": True})
+    return spec
 
 
 def read_entry(spec: ModelSpec, changes: Mapping[str, str], document: Document) -> ModelSpec:

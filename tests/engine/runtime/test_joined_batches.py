@@ -73,6 +73,11 @@ def client(archive):
     return archive.client()
 
 
+def without_id(reply):
+    headers = {name: value for name, value in reply.headers.items() if name.lower() != "x-request-id"}
+    return reply.status_code, headers, reply.content
+
+
 def test_batch_answers_as_its_requests_do_one_by_one(client, monkeypatch):
     joined, answer_joined = [], TensorTask.answer_joined
 
@@ -86,7 +91,8 @@ def test_batch_answers_as_its_requests_do_one_by_one(client, monkeypatch):
         random, model = Random(seed), list(MODELS)[seed % len(MODELS)]
         requests = [random_request(random, model) for _ in range(random.randint(2, 5))]
         replies = client.batch(requests)
-        assert replies == [client.post(**one) for one in requests], seed
+        alone = [client.post(**one) for one in requests]
+        assert list(map(without_id, replies)) == list(map(without_id, alone)), seed
         statuses |= {reply.status_code for reply in replies}
     assert statuses == {200, 400, 500}
     assert all(3 <= joined.count(model) < 20 for model in MODELS)

@@ -212,10 +212,10 @@ def test_a_failed_registration_names_its_cause_and_leaves_nothing(server):
 
 
 def test_no_load_is_in_time_for_a_startup_timeout_of_0(server, store):
-    write_mar(store / "hasty.mar", ECHO)
-    reply = server.manage("POST", "models?url=hasty.mar&initial_workers=1&startup_timeout=0")
+    write_mar(store / "late.mar", ECHO)
+    reply = server.manage("POST", "models?url=late.mar&initial_workers=1&startup_timeout=0")
     assert (reply.status_code, reply.json()["failures"][0]["kind"]) == (500, "timeout")
-    assert server.manage("GET", "models/hasty").status_code == 404
+    assert server.manage("GET", "models/late").status_code == 404
 
 
 def running(server, pool, name, gate):

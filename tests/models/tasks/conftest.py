@@ -20,7 +20,7 @@ def assemble(tmp_path_factory):
         config = read_config(folder, "model-config.yaml", dict)
         assert not config.failures
         spec = config.specs["m"]
-        task, model = task_class(spec.task)(spec, torch.device("cpu")), cls()
+        task, model = task_class(spec)(spec, torch.device("cpu")), cls()
         model.module, model._loadbay_steps = module, task
         return task, model
 

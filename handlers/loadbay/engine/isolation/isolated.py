@@ -163,7 +163,8 @@ class _WholeModel(Isolated):
         """A language model's tokenizer and scheduler stay in the worker, and only its engine is isolated."""
         model = Model()
         model.module, model.device = RemoteEngine(self.model.module), CPU
-        model._loadbay_steps = task = task_class(self.spec.task)(self.spec, CPU)
+        model._loadbay_steps = task = task_class(self.spec)(self.spec, CPU)
+        task.adapt_to(model.module)
         task.warm_up(model)
         self.model, self.generator = model, cast("TextGeneration", task)
 

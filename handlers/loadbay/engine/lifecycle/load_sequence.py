@@ -152,7 +152,7 @@ def _assemble(
     load_module: Callable[[], Any],
 ) -> Loaded:
     cls = model_class(spec)
-    task = task_class(spec.task)(spec, device)
+    task = task_class(spec)(spec, device)
     task.has_own_preprocess = cls.preprocess is not Model.preprocess
 
     # The attributes come before `__init__`, so that a user's constructor can read them.

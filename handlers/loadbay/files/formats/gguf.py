@@ -7,7 +7,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,7 +44,7 @@ class Strings:
 class Header:
     values: Mapping[str, Any]
     """A list of numbers is a `memoryview`."""
-    tensors: int
+    tensor_names: Collection[str]
     size: int
     """Of the whole file."""
 
@@ -79,10 +79,11 @@ def read_header(path: Path) -> Header:
         tensors, keys = reader.number("Q"), reader.number("Q")
         if max(tensors, keys) > MAX_ENTRIES:
             raise Unreadable(f"it has over {MAX_ENTRIES:,} keys or tensors")
-        header = Header({reader.string(): reader.value() for _ in range(keys)}, tensors, reader.size)
-        data_bytes = max((reader.tensor_end() for _ in range(tensors)), default=0)
+        values = {reader.string(): reader.value() for _ in range(keys)}
+        ends = {reader.string(): reader.tensor_end() for _ in range(tensors)}
+        header = Header(values, ends.keys(), reader.size)
         padding = -file.tell() % (header.count("general.alignment") or 32)
-        wanted = file.tell() + padding + data_bytes
+        wanted = file.tell() + padding + max(ends.values(), default=0)
     if tensors and wanted > header.size:
         raise Damaged(f"it is cut short, with {header.size:,} of its {wanted:,} bytes")
     return header
@@ -115,7 +116,6 @@ class _Reader:
         """Where the next tensor's data ends, from the start of all the data."""
         from gguf import GGML_QUANT_SIZES
 
-        self.string()
         dimensions = self.number("I")
         if dimensions > _MAX_DIMENSIONS:
             raise Damaged(f"a tensor has {dimensions:,} dimensions")

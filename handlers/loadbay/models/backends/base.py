@@ -96,6 +96,10 @@ class Backend(ABC):
 
     A task may also name the backend in its own `backends`.
     """
+    own_tasks: ClassVar[Mapping[str, str]] = {}
+    """By task, a subclass of it as `module:Class`, for a runtime that tokenises or samples by itself."""
+    needs_process: ClassVar[bool] = False
+    """The models that it `matches` are isolated by default. Every entry is asked, so keep that quick."""
     requires: ClassVar[Mapping[str, str]] = {}
     """The modules that it imports, each with what to `pip install` for it."""
     tunable: ClassVar[bool] = False

@@ -59,6 +59,10 @@ def matching_backend(spec: ModelSpec) -> Backend | None:
     return next((backend for backend in _serving(spec) if _says_yes(backend.matches, spec)), None)
 
 
+def needs_process(spec: ModelSpec) -> bool:
+    return any(one.needs_process and _says_yes(one.matches, spec) for one in map(named, _BACKENDS))
+
+
 def explained(failure: Failure) -> Failure:
     """The failure, with what its runtime's backend knows about the host."""
     backend = _runtime_of(failure)

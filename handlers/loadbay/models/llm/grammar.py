@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # A schema is compiled between two steps, so the model's other answers wait for it.
 MAX_SCHEMA_BYTES = 32 * 1024
 # With free white space, a model can write blanks until `max_tokens`.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Otherwise llguidance first writes out all the text that a pattern such as `(a{1000}){1000}` forces.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # Without \u, a name has one spelling. Otherwise "\u0061" passes for a new property, and replaces "a".
@@ -36,7 +36,7 @@ _SECONDS_A_TOKEN = 0.02
 class Vocabulary:
     """The bytes of each of a model's tokens. Reading them takes about a second."""
 
-    _options: Mapping[str, Any] = _LAYOUT | _ESCAPES
+    _options: Mapping[str, Any] = LAYOUT | _ESCAPES
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
         try:
@@ -83,22 +83,6 @@ class Vocabulary:
             matcher.compute_bitmask()  # Some schemas show only here that nothing fits them.
         _check(matcher)
         return Grammar(self._tokenizer, matcher, trigger.encode(), budget, source)
-
-
-class ByteVocabulary(Vocabulary):
-    """For a runtime that enforces a grammar itself. Its answers are checked against it, byte by byte."""
-
-    _options = _LAYOUT  # llama.cpp has an older llguidance, which cannot limit escapes.
-
-    def __init__(self) -> None:
-        try:
-            from llguidance import LLTokenizer
-        except ImportError:
-            raise BadRequest("This needs llguidance on the server. Install loadbay's extra `gguf`.") from None
-        self._tokenizer = LLTokenizer("byte")
-
-    def bytes_of(self, token: int) -> bytes:
-        raise BadRequest("This model's backend does not report the log probability of every token.")
 
 
 def call_opening(name: str) -> str:
@@ -152,7 +136,7 @@ class Grammar:
     """With one, the answer is free text, and the grammar holds after each time that this is written."""
     budget: Budget
     source: str
-    """In llguidance's Lark syntax."""
+    """In llguidance's Lark syntax, with the rule `start`."""
 
     def new_matcher(self) -> LLMatcher:
         with self.budget.spending():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -56,7 +57,33 @@ class _Running:
         return self.generation.prompt.cache_scope
 
 
-class Scheduler:
+class Steps(ABC):
+    """Moves a model's generations on. Any thread may call any method."""
+
+    @property
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    @abstractmethod
+    def add(self, generation: Generation) -> None: ...
+
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def drop(self, generations: Collection[Generation]) -> None: ...
+
+    def finish(self, generations: Collection[Generation]) -> None:
+        """Step until these generations are done. If the caller is interrupted, they are dropped."""
+        try:
+            while self.busy and not all(generation.done for generation in generations):
+                self.step()
+        except BaseException:
+            self.drop(generations)
+            raise
+
+
+class Scheduler(Steps):
     """A generation starts once the cache has room for its greatest length, so none is ever preempted.
 
     Finished sequences stay in the room that is left, so that a prompt which begins alike is not read again.
@@ -105,15 +132,6 @@ class Scheduler:
                 self._current_step = self._thread.submit(copy_context().run, self._step)
             step = self._current_step
         step.result()
-
-    def finish(self, generations: Collection[Generation]) -> None:
-        """Step until these generations are done. If the caller is interrupted, they are dropped."""
-        try:
-            while self.busy and not all(generation.done for generation in generations):
-                self.step()
-        except BaseException:
-            self.drop(generations)
-            raise
 
     def _step(self) -> None:
         inherit_thread_count()

@@ -33,9 +33,10 @@ def register(name: str, import_string: str, **declared: Any) -> None:
     TASKS[name] = task
 
 
-def task_class(name: str) -> type[Task]:
-    """The class behind a config's `task`."""
-    found: type[Task] = resolve_name(TASKS[name].import_string)
+def task_class(spec: ModelSpec) -> type[Task]:
+    """The class behind an entry's `task`."""
+    own = backends.backend_for(spec).own_tasks.get(spec.task)
+    found: type[Task] = resolve_name(own or spec.task_type.import_string)
     return found
 
 

@@ -86,11 +86,14 @@ class TextTask(Task):
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self._encoder = Encoder(spec, device, self.processing)
         self._sample_file = sample_file(spec)
         # The warm-up finds out whether the module takes batches and padding, or needs one length.
         self._can_batch = self._can_pad = False
         self._fixed_length = 0
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.spec, self.device, self.processing)
 
     @abstractmethod
     def _vectors(self, output: Any, mask: torch.Tensor) -> list[torch.Tensor]:

@@ -40,7 +40,7 @@ def test_the_header_is_read_as_the_gguf_package_reads_it(sound):
 
     reference, header = GGUFReader(sound), read_header(sound)
     wanted = {key: field.contents() for key, field in reference.fields.items() if not key.startswith("GGUF.")}
-    assert (header.values.keys(), header.tensors) == (wanted.keys(), len(reference.tensors))
+    assert (header.values.keys(), len(header.tensor_names)) == (wanted.keys(), len(reference.tensors))
     assert header.values["tokenizer.ggml.tokens"].count == len(wanted["tokenizer.ggml.tokens"])
     assert list(header.values["tokenizer.ggml.token_type"]) == wanted["tokenizer.ggml.token_type"]
     assert all(header.values[key] == value for key, value in wanted.items() if not isinstance(value, list))
@@ -103,7 +103,6 @@ def test_a_split_set_needs_every_part_and_starts_at_the_first(archive, source):
     ("options", "words"),
     [
         ({"family": "llama-of-tomorrow"}, "`llama-of-tomorrow`, which the installed llama.cpp lacks"),
-        ({"change": lambda writer: writer.add_causal_attention(False)}, "an embedder or a ranker"),
         ({"change": lambda writer: writer.add_type("adapter")}, "an adapter"),
     ],
 )
@@ -148,3 +147,8 @@ def test_init_writes_an_entry_for_a_file_of_any_name_and_for_one_on_the_hub(arch
     specs = inspect(archive.folder).config.specs
     found = {name: (spec.backend, spec.task) for name, spec in specs.items()}
     assert found == dict.fromkeys(["blob", "chat"], ("llamacpp", "text-generation"))
+
+
+def test_a_file_without_a_suffix_needs_no_backend(archive, sound):
+    archive.write("sha256-0a1b", sound.read_bytes())
+    assert problems(archive, "path: sha256-0a1b") == []

@@ -187,6 +187,14 @@ def test_what_llama_cpp_cannot_honour_is_refused_by_name(client, asked):
     assert (reply.status_code, min(asked) in reply.text) == (400, True)
 
 
+def test_generations_that_share_a_small_cache_wait_for_room(archive, source, file):
+    archive.config(f"batchSize: 8\nmodels: {{m: {{path: {file}, cache_tokens: 256}}}}")
+    client, prompts = archive.client(), [f"{count} {'x' * 70}" for count in range(8)]
+    assert (entry_of(client, "m")["max_sequences"], entry_of(client, "m")["cache_tokens"]) == (8, 256)
+    choices = complete(client, "m", prompt=prompts, max_tokens=6).json()["choices"]
+    assert [one["text"] for one in choices] == [greedy(source, prompt, 6) for prompt in prompts]
+
+
 def test_a_class_can_use_it(client, source):
     assert client.post("twice", json=1).json() == [greedy(source, "Hi there", 8)] * 2
 
@@ -204,7 +212,7 @@ def test_its_process_listens_only_on_a_private_socket_that_needs_a_key(client):
 
 def test_special_tokens_are_written_on_request_and_tools_may_be_optional(archive, source):
     def change(writer):
-        writer.add_token_types([3, *[1] * 255, 3])  # "!" is special too
+        writer.add_token_types([3, *[1] * 26, 3, *[1] * 228, 3])  # "!" and "<" are special too
         writer.add_chat_template(TOOLS_TEMPLATE)
 
     write_gguf(source, archive.folder / "m.gguf", change=change)

@@ -1,17 +1,21 @@
-"""Language models from GGUF files, each run by llama.cpp's server in a process of its own."""
+"""GGUF files, each run by llama.cpp's server in a process of its own."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from loadbay.failures import Failure, Kind, LoadError, diagnose, errors
 from loadbay.files.formats.gguf import part_names
+from loadbay.files.formats.identify import Format, identify
 from loadbay.files.huggingface.hub_file import is_hub_file
 from loadbay.models.backends.base import Backend, Estimate, ModuleHost
+from loadbay.models.backends.processing import Processing
+from loadbay.models.backends.settings import Settings
+from loadbay.models.backends.settings.sentence import SentenceSettings
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -36,7 +40,13 @@ _GENERATION_SETTINGS = {
 
 
 class LlamaCpp(Backend):
-    tasks = ("text-generation",)
+    own_tasks: ClassVar[Mapping[str, str]] = {
+        "text-generation": f"{__name__}.text_generation:LlamaTextGeneration",
+        "text-embedding": f"{__name__}.retrieval:LlamaEmbedding",
+        "text-ranking": f"{__name__}.retrieval:LlamaRanking",
+    }
+    tasks = tuple(own_tasks)
+    needs_process = True
     requires: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ["xllamacpp", "gguf", "transformers"], "loadbay[gguf]"
     )
@@ -46,14 +56,23 @@ class LlamaCpp(Backend):
     memory_hint = "lower `max_length` and `cache_tokens`, or use a file with fewer bits"
 
     def matches(self, spec: ModelSpec) -> bool:
-        return spec.is_for_llamacpp
+        if spec.backend:
+            return spec.backend == self.name
+        return spec.file is not None and not spec.class_ and _is_gguf(spec.file)
 
     def serves(self, spec: ModelSpec) -> bool:
         """It is never the default for a path that no backend recognises."""
-        return super().serves(spec) and spec.is_for_llamacpp
+        return super().serves(spec) and self.matches(spec)
 
     def implied_task(self, path: Path) -> str | None:
-        return "text-generation" if path.suffix.lower() == ".gguf" else None
+        from loadbay.models.backends.llamacpp.model_file import cached_header, task_of
+
+        if not _is_gguf(path):
+            return None
+        try:
+            return task_of(cached_header(path))
+        except (OSError, ValueError, ImportError):  # It is yet to be downloaded, or the check will name it.
+            return "text-generation"
 
     def is_remote(self, spec: ModelSpec) -> bool:
         return is_hub_file(spec.folder, spec.path or "")
@@ -65,6 +84,8 @@ class LlamaCpp(Backend):
         yield from ((key.rstrip("_"), text) for key, text in _OTHER_KEYS.items() if getattr(spec, key))
         if spec.isolate is False:
             yield "isolate", "llama.cpp always runs in a process of its own. Remove `isolate: false`."
+        if spec.pooling == "max":
+            yield "pooling", "llama.cpp pools by mean, cls or lasttoken."
         for key, value in spec.generation_config.items():
             if key not in _GENERATION_SETTINGS and value is not None:
                 yield "generation_config", f"llama.cpp cannot honour the generation setting `{key[:80]}`."
@@ -112,8 +133,20 @@ class LlamaCpp(Backend):
     def load(self, spec: ModelSpec, device: torch.device) -> Any:
         raise LoadError(Failure(Kind.CONFIG_INVALID, "llama.cpp runs only in a process of its own."))
 
+    def processing(self, spec: ModelSpec) -> Processing:
+        """The tokenizer comes with the module, and the folder's other files are not the model's."""
+        settings = Settings(SentenceSettings(normalize=spec.normalize), activation=spec.activation)
+        return Processing(settings, is_built_from_settings=True)
+
     def measure(self, module: Any, device: torch.device) -> Counter[torch.device]:
         return Counter({device: module.file.weight_bytes})
 
     def facts(self, module: Any) -> dict[str, Any]:
         return dict(module.facts)
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama's files have no suffix."""
+    with suppress(OSError):
+        return path.suffix.lower() == ".gguf" or (not path.suffix and identify(path) is Format.GGUF)
+    return False

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
@@ -13,18 +13,37 @@ import orjson
 from loadbay.failures.request_errors import ModelCrashed
 from loadbay.model import BadRequest
 from loadbay.models.backends.base import ModuleProcess
+from loadbay.models.backends.llamacpp.model_file import ModelFile
 
-_CALL_SECONDS = 60
+_TOKENIZER_SECONDS = 60
 _DYING_SECONDS = 0.1
 
 
-class Endpoint:
-    def __init__(self, socket_path: str, key: str, process: ModuleProcess) -> None:
+class Connection:
+    """A GGUF model's module."""
+
+    def __init__(
+        self, file: ModelFile, cpu_features: list[str], socket_path: str, key: str, process: ModuleProcess
+    ) -> None:
+        self.file = file
+        self.facts = {
+            "max_length": file.max_length,
+            "max_sequences": file.slots,
+            "cache_tokens": file.cache_tokens,
+            "cpu_features": cpu_features,
+        }
         self._socket_path, self._process = socket_path, process
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
-    def call(self, route: str, body: dict[str, Any]) -> Any:
-        with self._response(route, body, _CALL_SECONDS) as response:
+    def tokenize(self, text: str, *, adds_special: bool, parses_special: bool = True) -> list[int]:
+        body = {"content": text, "add_special": adds_special, "parse_special": parses_special}
+        return list(self.call("/tokenize", body, _TOKENIZER_SECONDS)["tokens"])
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return str(self.call("/detokenize", {"tokens": tokens}, _TOKENIZER_SECONDS)["content"])
+
+    def call(self, route: str, body: dict[str, Any], timeout: float | None = None) -> Any:
+        with self._response(route, body, timeout) as response:
             return orjson.loads(response.read())
 
     def events(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:

@@ -18,9 +18,8 @@ from loadbay.host.private_folder import private_folder
 from loadbay.host.processes.launcher import Launch
 from loadbay.models.backends.base import ModuleHost, ModuleProcess
 from loadbay.models.backends.llamacpp import server
-from loadbay.models.backends.llamacpp.connection import Endpoint
-from loadbay.models.backends.llamacpp.engine import LlamaCppEngine
-from loadbay.models.backends.llamacpp.model_file import describe
+from loadbay.models.backends.llamacpp.connection import Connection
+from loadbay.models.backends.llamacpp.model_file import POOLINGS, describe
 
 _LOG_DELAY_SECONDS = 0.2  # llama.cpp writes its log from another thread.
 _NO_MEMORY = re.compile(r".*(failed to allocate|unable to allocate|insufficient memory|bad_alloc).*")
@@ -45,17 +44,29 @@ class _Host(ModuleHost):
         self._spec, self._folder = spec, folder
         self._short_folder = f"/proc/self/fd/{descriptor}"
 
-    def load(self, process: ModuleProcess, device: torch.device, threads: int) -> LlamaCppEngine:
+    def load(self, process: ModuleProcess, device: torch.device, threads: int) -> Connection:
         file = describe(self._spec, download=True)
         name, key = f"{secrets.token_hex(8)}.sock", secrets.token_hex(32)
-        paths = str(file.path.absolute()), str(self._folder / name)
+        pooling = "rank" if self._spec.task == "text-ranking" else ""
+        if "pooling" in self._spec.model_fields_set:
+            pooling = self._spec.pooling
+        options = server.Options(
+            str(file.path.absolute()),
+            str(self._folder / name),
+            key,
+            threads,
+            file.slots,
+            file.cache_tokens,
+            file.slots_share_cache,
+            text_tokens=0 if self._spec.task == "text-generation" else file.max_length,
+            pooling=POOLINGS.get(pooling),
+        )
         try:
-            features = process.call(server.start, *paths, key, file.slots, file.cache_tokens, threads)
+            features = process.call(server.start, options)
         except (RuntimeError, MemoryError) as error:
             time.sleep(_LOG_DELAY_SECONDS)
             raise LoadError(load_failure(self._spec, f"{process.callbacks['output']()}\n{error}")) from None
-        endpoint = Endpoint(f"{self._short_folder}/{name}", key, process)
-        return LlamaCppEngine(self._spec.name, file, endpoint, features)
+        return Connection(file, features, f"{self._short_folder}/{name}", key, process)
 
 
 def load_failure(spec: ModelSpec, output: str) -> Failure:
