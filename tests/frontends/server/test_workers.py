@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import time
 from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from http.client import HTTPConnection
@@ -103,6 +104,7 @@ def pair(tmp_path_factory):
     home = tmp_path_factory.mktemp("two")
     folder = folder_of(home, "    minWorkers: 2\n    clientTimeoutInMills: 3000\n")
     with serve_own(pack(folder, home / "store", "packed", version="2.5"), home) as running:
+        time.sleep(1)  # The frontend hears of a worker's loaded models a moment after the report has them.
         yield running
 
 

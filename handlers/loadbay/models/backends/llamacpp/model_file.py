@@ -65,7 +65,7 @@ def describe(spec: ModelSpec, *, download: bool = False) -> ModelFile:
     spare = 0 if spec.task == "text-generation" or _is_encoder(header) else 1
     max_length = _max_length(spec, header, spare)
     slots, slot_tokens = min(spec.deployment.batch_size, _MOST_SLOTS), _padded(max_length + spare)
-    token_bytes = _bytes_a_token(header, family)
+    token_bytes = 0 if _is_encoder(header) else _bytes_a_token(header, family)
     affordable = max(_USUAL_CACHE_BYTES, weight_bytes // 4) // (token_bytes or 1)
     if spec.task != "text-generation":  # The server admits texts whether or not they fit together.
         slots = max(1, min(slots, affordable // slot_tokens))
