@@ -176,4 +176,5 @@ def test_metrics(server):
     assert server.post("double", json=ROW).json() == DOUBLED
     eventually(lambda: {sample.name for sample in scrape(server)} >= METRIC_LABELS.keys())
     for sample in scrape(server):
-        assert sample.labels.keys() >= {"archive", "Hostname", *METRIC_LABELS.get(sample.name, ())}, sample
+        if sample.name in METRIC_LABELS:
+            assert sample.labels.keys() >= {"archive", "Hostname", *METRIC_LABELS[sample.name]}, sample

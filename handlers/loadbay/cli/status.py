@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.25
 def status(
     url: Annotated[
         str | None,
-        typer.Argument(help="http://HOST:PORT[/predictions/ARCHIVE/VERSION]. Default: this host's server."),
+        typer.Argument(help="A server's URL, or an archive's BASE. Default: this host's server."),
     ] = None,
     key: Annotated[
         str | None,

@@ -63,7 +63,7 @@ def test_device_ids_count_within_the_variable(checked):
 
 def test_serve_starts_nothing_under_a_variable_that_would_end_the_frontend(checked, archive):
     checked("GPU-1abc")
-    result = CliRunner().invoke(app, ["serve", str(archive.folder)])
+    result = CliRunner().invoke(app, ["serve", str(archive.folder), "--frontend", "torchserve"])
     assert (result.exit_code, "Nothing was started" in result.output) == (1, True)
 
 
