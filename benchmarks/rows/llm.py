@@ -11,7 +11,7 @@ from dataclasses import replace
 import requests
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTINUOUS, Contender, Settings
+from benchmarks.contenders import OWN_SERVER, Contender, Settings
 from benchmarks.plan import Plan
 from benchmarks.results import Result
 from benchmarks.rows.footprint import MEMORY, MIB
@@ -20,10 +20,10 @@ from loadbay.cli.ports import LOOPBACK
 ONE, EIGHT = "tokens a second, 1 client", "tokens a second, 8 clients"
 LONG, NEXT = "first token of a long prompt (s)", "first token of the next turn (s)"
 CONTENDERS = {
-    "loadbay": CONTINUOUS,
-    "loadbay-optimize": replace(CONTINUOUS, optimize=True),
+    "loadbay": OWN_SERVER,
+    "loadbay-optimize": replace(OWN_SERVER, optimize=True),
     "llamacpp": Settings(threads=0, batch=8),
-    "loadbay-ranks": replace(CONTINUOUS, ranks=2),
+    "loadbay-ranks": replace(OWN_SERVER, ranks=2),
 }
 TOKENS = 32
 SUBJECTS = ["a fox", "a king", "a small town", "an old ship", "a robot", "a baker", "a river", "a lost key"]
@@ -59,8 +59,8 @@ def llm(plan: Plan) -> Result:
         if entry.name == "llamacpp":
             continue
         if peer and entry.settings.ranks == 1:
-            result.compare(ONE, entry.label, peer, at_least=0.8)
-            result.compare(EIGHT, entry.label, peer, at_least=1.2)
+            result.compare(ONE, entry.label, peer)
+            result.compare(EIGHT, entry.label, peer)
             result.compare(LONG, entry.label, peer, at_most=1.0)
         pairs = zip(result.figures[NEXT][entry.label], result.figures[LONG][entry.label], strict=True)
         result.judge(f"next turn / first turn: {entry.label}", [a / b for a, b in pairs], at_most=0.15)

@@ -28,10 +28,6 @@ def cpu_info() -> str:
     return read_or_empty(Path("/proc/cpuinfo"))
 
 
-def is_amd() -> bool:
-    return "AuthenticAMD" in cpu_info()
-
-
 def cores(cpus: Iterable[int], topology: Path = _TOPOLOGY) -> list[list[int]]:
     """These CPUs, grouped by the physical core that they are threads of."""
     by_core = defaultdict(list)
