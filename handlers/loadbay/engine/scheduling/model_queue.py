@@ -157,7 +157,7 @@ class ModelQueue:
                 return
             most = lease.revision.facts.get("batch_size") or (1 if lane.takes_one else context.batch_size)
             delay = lease.revision.facts.get("max_batch_delay")
-            jobs = self._fill_batch(lane, most, delay / 1000) if delay else self._take_batch(lane, most)
+            jobs = self._fill_batch(lane, most or 1, delay / 1000) if delay else self._take_batch(lane, most)
             if not jobs:
                 return
             lane.takes_one = executor.serve(lease, jobs)

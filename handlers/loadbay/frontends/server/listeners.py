@@ -7,6 +7,7 @@ import ssl
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import uvicorn
 from uvicorn.server import ServerState
@@ -46,7 +47,9 @@ class Listeners:
             Connection, limits, app.access_log, config=config, server_state=self._state, app_state={}
         )
         # An idle client does not answer TLS's goodbye, and would hold up the server's stop for 30 s.
-        timeouts = {"ssl_handshake_timeout": limits.read_seconds, "ssl_shutdown_timeout": 2} if tls else {}
+        timeouts: Any = (
+            {"ssl_handshake_timeout": limits.read_seconds, "ssl_shutdown_timeout": 2} if tls else {}
+        )
         self._servers.append(
             await asyncio.get_running_loop().create_server(
                 connect, sock=listener, ssl=tls, backlog=_BACKLOG, **timeouts

@@ -41,9 +41,9 @@ _GENERATION_SETTINGS = {
 
 class LlamaCpp(Backend):
     own_tasks: ClassVar[Mapping[str, str]] = {
-        "text-generation": f"{__name__}.text_generation:LlamaTextGeneration",
-        "text-embedding": f"{__name__}.retrieval:LlamaEmbedding",
-        "text-ranking": f"{__name__}.retrieval:LlamaRanking",
+        "text-generation": "loadbay.models.tasks.llamacpp.generating:LlamaTextGeneration",
+        "text-embedding": "loadbay.models.tasks.llamacpp.embedding_and_ranking:LlamaEmbedding",
+        "text-ranking": "loadbay.models.tasks.llamacpp.embedding_and_ranking:LlamaRanking",
     }
     tasks = tuple(own_tasks)
     needs_process = True

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadbay.models.backends.llamacpp.connection import Connection
-from loadbay.models.backends.llamacpp.generation import LlamaGeneration
+from loadbay.models.backends.llamacpp.streamed_text import LlamaGeneration
 from loadbay.models.llm.generation import Generation, Prompt
 from loadbay.models.llm.grammar import Grammar
 from loadbay.models.llm.prefix_cache import shared_length

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models
 
 from loadbay.model import BadRequest
 from loadbay.models.backends.llamacpp.connection import Connection
-from loadbay.models.backends.llamacpp.generation import ByteVocabulary, LlamaGeneration
 from loadbay.models.backends.llamacpp.slots import Slots
+from loadbay.models.backends.llamacpp.streamed_text import ByteVocabulary, LlamaGeneration
 from loadbay.models.llm.chat_template import ChatTemplate
 from loadbay.models.llm.generation import Generation, Prompt
 from loadbay.models.llm.generation_config import read_defaults
