@@ -98,6 +98,7 @@ def cpu_supports(dtype: str) -> bool:
 
 def _recipes(original: Any, optimize: bool, narrow: str | None) -> Iterator[Recipe]:
     """The recipes in which every step changes something in this module."""
+    # Not AOTInductor: it loses to ONNX Runtime on single requests, and needs a compiler and a minute a model.
     wanted: list[Recipe] = [(), ("channels_last",)] if optimize else []
     wanted += [(narrow,), ("channels_last", narrow)] if narrow else []
     for recipe in wanted:
