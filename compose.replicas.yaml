@@ -1,4 +1,4 @@
-# Three replicas of an archive from model_store/, behind HAProxy. See docs/replicas.md.
+# Three replicas of an archive from model_store/, behind HAProxy. See docs/proxy.md.
 #   docker compose -f compose.replicas.yaml up
 name: loadbay-replicas
 

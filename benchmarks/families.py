@@ -1,13 +1,12 @@
 """Compares every causal family that can be built tiny with transformers' `generate`, on one rank and on more.
 
-On two ranks it rewrites each family's row in docs/families.md as it goes. It fails on a wrong or failed one.
+On two ranks it rewrites each family's row in docs/families.csv as it goes. It fails on a wrong or failed one.
 """
 
 import argparse
-import re
+import csv
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,8 @@ from loadbay.models.backends.deepspeed.model_check import check_model
 from loadbay.models.llm.engine import Engine
 from tests.support.configs import read_config
 
-PAGE = Path(__file__).parents[1] / "docs/families.md"
-TABLE_HEADING = "## The table\n"
-UNBUILT = "The script could not build a tiny model that transformers runs for"
+TABLE = Path(__file__).parents[1] / "docs/families.csv"
+COLUMNS = ("family", "one_rank", "two_ranks", "transformers")
 PROMPTS = [[5, 9, 190, 31, 7, 7, 80, 3, 11, 150, 42, 8, 64, 99], [17, 4]]
 NEW_TOKENS = 6
 CHUNK = 5
@@ -99,29 +97,25 @@ def outcome(
     return f"equal, by {split.by}{' and experts' * split.experts}" if split else "equal, run whole"
 
 
+def read_rows() -> dict[str, list[str]]:
+    """Each family's other columns."""
+    with TABLE.open(newline="") as file:
+        _, *rows = csv.reader(file)
+    return {family: cells for family, *cells in rows}
+
+
 def read_table() -> dict[str, list[str]]:
-    """Each family's two cells. One that could not be built has none."""
-    table = PAGE.read_text().partition(TABLE_HEADING)[2]
-    rows = re.findall(r"^\| `(\S+)` \| (.*) \| (.*) \|$", table, re.MULTILINE)
-    unbuilt = re.findall(r"`(\S+)`", table.partition(UNBUILT)[2])
-    return {family: [] for family in unbuilt} | {family: cells for family, *cells in rows}
+    """Each family's outcomes on one rank and on two."""
+    return {family: cells[:2] for family, cells in read_rows().items()}
 
 
-def write_table(table: dict[str, list[str]]) -> None:
-    rows = {family: table[family] for family in causal_families() if table.get(family)}
-    unbuilt = [f"`{family}`" for family in causal_families() if table.get(family) == []]
-    known = f"transformers {transformers.__version__} has {len(causal_families())} causal families"
-    lines = [f"{known}, and {len(rows)} were built.", ""]
-    for column, title in enumerate(("On one rank", "On two")):
-        counts = Counter(cells[column].partition(":")[0] for cells in rows.values())
-        lines.append(f"- {title}: {'; '.join(f'{count} {what}' for what, count in counts.most_common())}.")
-    lines += ["", "| Family | One rank | Two ranks |", "|---|---|---|"]
-    for family, (one, two) in rows.items():
-        lines.append(
-            f"| `{family}` | {one} | {'refused' if one == two and one.startswith('refused') else two} |"
-        )
-    lines += ["", f"{UNBUILT} {', '.join(unbuilt)}."]
-    PAGE.write_text(PAGE.read_text().partition(TABLE_HEADING)[0] + "\n".join([TABLE_HEADING, *lines, ""]))
+def write_row(family: str, cells: list[str]) -> None:
+    """Also drops the families that transformers no longer has."""
+    rows = read_rows() | {family: [*cells, transformers.__version__]}
+    with TABLE.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(COLUMNS)
+        writer.writerows([name, *rows[name]] for name in sorted(causal_families()) if name in rows)
 
 
 def compare(family: str, ranks: int) -> list[str]:
@@ -130,7 +124,7 @@ def compare(family: str, ranks: int) -> list[str]:
             expected = generated(save_tiny(Path(folder), family))
         except Exception as error:
             print(f"{family} | not built: {summary(error)[:200]}", flush=True)
-            return []
+            return ["not built", "not built"]
         cells = [outcome(Path(folder), count, expected) for count in (1, ranks)]
     print(" | ".join([family, *cells]), flush=True)
     return cells
@@ -149,7 +143,7 @@ def main() -> int:
         cells = compare(family, arguments.ranks)
         has_fault |= any(cell.startswith(FAULTS) for cell in cells)
         if arguments.ranks == 2:
-            write_table(read_table() | {family: cells})
+            write_row(family, cells)
     return has_fault
 
 

@@ -18,7 +18,7 @@ from tests.deploy.proxy import CONFIG
 
 VERSIONS = ["1.32", "1.35"]
 DEPLOYMENT, SERVICE = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
-MANUAL = (ROOT / "docs/replicas.md").read_text()
+MANUAL = (ROOT / "docs/proxy.md").read_text()
 [POLICY] = map(yaml.safe_load, re.findall(r"```yaml\n(apiVersion.*?)```", MANUAL, re.DOTALL))
 AUTOSCALER = yaml.safe_load((ROOT / "deploy/autoscaling/autoscaler.yaml").read_text())
 TEMPLATE = DEPLOYMENT["spec"]["template"]

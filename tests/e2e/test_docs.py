@@ -23,14 +23,14 @@ from tests.support.configs import read_config
 from tests.support.own_server import serve_own
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("contributing/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
 class Session:
     def __init__(self, folder):
         self.folder, self.ports = folder, Ports().available()
-        self._servers = ExitStack()
+        self._servers, self._has_deployment = ExitStack(), False
         (folder / "tmp").mkdir()
         (folder / "model_store").mkdir()
         (folder / "handlers").symlink_to(ROOT / "handlers")
@@ -61,6 +61,7 @@ class Session:
             if command.startswith("loadbay serve ") and command.endswith(" &"):
                 self._serve(shlex.split(command)[2:-1])
                 continue
+            self._has_deployment |= command.startswith("loadbay serve --start")
             moved = re.sub(r":808([01])\b", lambda port: f":{self.ports[int(port[1])]}", command)
             status, printed = self.run("bash", "-c", moved)
             assert status == 0 or expected, f"{command}\n{printed}"
@@ -74,6 +75,8 @@ class Session:
 
     def stop_server(self):
         self._servers.close()
+        if self._has_deployment:
+            self.run("loadbay", "serve", "--stop")
         with suppress(FileNotFoundError, psutil.NoSuchProcess):
             jvm = psutil.Process(int((self.folder / "tmp/.model_server.pid").read_text()))
             for process in [*jvm.children(recursive=True), jvm]:
@@ -108,7 +111,9 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

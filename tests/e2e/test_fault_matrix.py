@@ -73,7 +73,7 @@ def test_each_fatal_fault_costs_one_restart(matrix):
 
 def test_matrix_has_every_kind_of_a_cpu_host_and_is_the_one_in_the_docs():
     assert set(Kind) - {fault.kind for fault in FAULTS} == {Kind.DEVICE_MEMORY}
-    page = (Path(__file__).parents[2] / "docs/survival.md").read_text()
+    page = (Path(__file__).parents[2] / "contributing/testing.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (.+) \|$", page.partition("## The fault matrix")[2], re.MULTILINE)
     assert {(kind, what) for kind, faults in rows for what in faults.split(", ")} == {
         (fault.kind, f"**{fault.what}**" if fault.fatal else fault.what) for fault in FAULTS

@@ -132,6 +132,6 @@ def test_fault_costs_one_restart_at_most_and_none_when_isolated(frontend, fault,
 
 
 def test_faults_are_the_ones_in_the_docs():
-    page = (Path(__file__).parents[2] / "docs/survival.md").read_text()
-    listed = re.split(r" ?\| ?|, ", page.partition("## Crashes\n")[0])
+    page = (Path(__file__).parents[2] / "contributing/testing.md").read_text()
+    listed = re.split(r" ?\| ?|, ", page.partition("## The fault matrix\n")[0])
     assert [fault.what for fault in FAULTS if fault.what not in listed] == []

@@ -1,4 +1,4 @@
-"""Real load faults, each with the kind that it must be given. docs/survival.md lists them."""
+"""Real load faults, each with the kind that it must be given. contributing/testing.md lists them."""
 
 import io
 import os

@@ -77,7 +77,7 @@ def outcomes(folder, family, settings):
     return [outcome(folder, ranks, expected) for ranks in (1, 2)]
 
 
-SERVED = {family: cells for family, cells in read_table().items() if cells and cells[0].startswith("equal")}
+SERVED = {family: cells for family, cells in read_table().items() if cells[0].startswith("equal")}
 
 
 @pytest.mark.parametrize("family", random.Random(0).sample(sorted(SERVED), 4))
