@@ -1,4 +1,4 @@
-"""Measures loadbay against stock TorchServe, LitServe, MLServer and llama.cpp. See docs/performance.md."""
+"""Measures loadbay against other model servers. See docs/performance.md."""
 
 import argparse
 import json
@@ -22,9 +22,8 @@ from benchmarks.report import markdown
 from benchmarks.rows import ROWS
 from benchmarks.workloads import CACHE
 
-CONTENDERS = [*SERVERS, "loadbay-optimize", "loadbay-continuous", "loadbay-continuous-8", "loadbay-ranks"]
-CONTENDERS += ["loadbay-server", "loadbay-replicas", "stock-float32", "mlserver-optimize", "mlserver-onnx"]
-CONTENDERS += ["loadbay-keys"]
+CONTENDERS = [*SERVERS, "loadbay-optimize", "loadbay-server", "loadbay-server-optimize", "loadbay-ranks"]
+CONTENDERS += ["loadbay-keys", "stock-float32", "mlserver-onnx"]
 
 
 def setting(text: str) -> tuple[str, str, list]:

@@ -21,6 +21,9 @@ PEERS = {
         "opentelemetry-instrumentation-fastapi==0.55b1",
         "opentelemetry-instrumentation-grpc==0.55b1",
     ],
+    "ray": ["ray[serve]==2.61.0"],
+    "triton": ["nvidia-pytriton==0.7.0", "numpy==1.26.4"],  # It refuses NumPy 2.
+    "mosec": ["mosec==0.9.8"],
 }
 # These do the work on each request, so every contender has the versions that loadbay has.
 SHARED = ("numpy", "orjson", "pillow", "tokenizers")
@@ -29,7 +32,8 @@ SHARED = ("numpy", "orjson", "pillow", "tokenizers")
 def environment(peer: str) -> Path:
     """The `bin` folder of an environment that holds `peer` and our torch."""
     folder = ROOT / f".venv-{peer}"
-    wanted = [*PEERS[peer], "torch", *(f"{name}=={version(name)}" for name in SHARED)]
+    own = {requirement.partition("==")[0] for requirement in PEERS[peer]}
+    wanted = [*PEERS[peer], "torch", *(f"{name}=={version(name)}" for name in SHARED if name not in own)]
     pins = ROOT / "constraints.txt"
     stamp, recipe = folder / "installed", f"{folder}\n{wanted}\n{pins.read_text()}"
     if not stamp.exists() or stamp.read_text() != recipe:

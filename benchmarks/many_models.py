@@ -1,4 +1,4 @@
-"""More models than memory, and many more models, under real TorchServe. Linux only.
+"""More models than memory, and many more models, under real servers. Linux only.
 
     .venv/bin/python -m benchmarks.many_models [under_budget] [scaling] [eager] [failed]
 
@@ -22,6 +22,7 @@ import requests
 import torch
 
 from tests.support.archives import eventually
+from tests.support.own_server import serve_own
 from tests.support.torchserve import RunningServer, serve
 
 MIB = 1 << 20
@@ -71,13 +72,17 @@ class _Zoo:
 
 
 @contextmanager
-def _zoo(count: int, width: int, room: int) -> Iterator[_Zoo]:
+def _zoo(count: int, width: int, room: int, own_server: bool) -> Iterator[_Zoo]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "zoo")
         models = write_models(folder, count, width)
         config = {"loadbay": {"memory_budget": room * model_bytes(width)}, "models": models}
         (folder / "model-config.yaml").write_text(json.dumps(config, indent=1))
-        with serve(folder, scratch, archive_format="no-archive") as server, requests.Session() as session:
+        if own_server:
+            serving = serve_own(folder, scratch, "--no-access-log")
+        else:
+            serving = serve(folder, scratch, archive_format="no-archive")
+        with serving as server, requests.Session() as session:
             zoo = _Zoo(server, session, width, psutil.Process(server.wait()["workers"][0]["pid"]))
             zoo.ask(1)
             # Both count from boot. The wall-clock time of boot is known only to the second.
@@ -86,14 +91,16 @@ def _zoo(count: int, width: int, room: int) -> Iterator[_Zoo]:
             yield zoo
 
 
-def under_budget(count: int = 100, room: int = 10, rounds: int = 3) -> dict[str, float]:
+def under_budget(
+    count: int = 100, room: int = 10, rounds: int = 3, own_server: bool = False
+) -> dict[str, float]:
     """Models of 4 MiB, asked in turn so that every request loads one and evicts another.
 
     Memory is the worker's growth in resident pages since it held one model, plus that model's weights.
     It is read after every request.
     """
     width = 512
-    with _zoo(count, width, room) as zoo:
+    with _zoo(count, width, room, own_server) as zoo:
         empty = zoo.worker.memory_info().rss - mapped_bytes(zoo.worker)
         cold, resident, mapped = [], [], []
         for turn in range(1, count * rounds + 1):
@@ -115,9 +122,9 @@ def under_budget(count: int = 100, room: int = 10, rounds: int = 3) -> dict[str,
     }
 
 
-def scaling(few: int = 100, many: int = 1000) -> dict[str, float]:
+def scaling(few: int = 1000, many: int = 10_000, own_server: bool = False) -> dict[str, float]:
     """Tiny lazy models under a budget for 10. Each figure comes for both counts, with their ratio."""
-    small, large = _at(few), _at(many)
+    small, large = _at(few, own_server), _at(many, own_server)
     figures = {}
     for key in small:
         ratio = round(large[key] / small[key], 2)
@@ -125,8 +132,8 @@ def scaling(few: int = 100, many: int = 1000) -> dict[str, float]:
     return figures
 
 
-def _at(count: int) -> dict[str, float]:
-    with _zoo(count, width=8, room=10) as zoo:
+def _at(count: int, own_server: bool) -> dict[str, float]:
+    with _zoo(count, width=8, room=10, own_server=own_server) as zoo:
         memory = zoo.worker.memory_full_info().uss
         cold = [zoo.ask(n) for n in random.Random(0).sample(range(2, count + 1), min(count - 1, 90))]
         warm = [zoo.ask(1) for _ in range(1000)][500:]  # The JVM compiles during the first half.

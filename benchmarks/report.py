@@ -36,7 +36,7 @@ def _settings(label: str, settings: dict) -> str:
     words += ["fast_queue"] * (settings["fast_queue"] and label.startswith("litserve"))
     words += [f"ranks {settings['ranks']}"] if settings.get("ranks", 1) > 1 else []
     words += [f"replicas {settings['replicas']}"] if settings.get("replicas", 1) > 1 else []
-    words += [key for key in ("onnx", "continuous", "model_threads") if settings.get(key)]
+    words += [key for key in ("onnx", "own_server", "continuous", "model_threads") if settings.get(key)]
     return ", ".join(words)
 
 

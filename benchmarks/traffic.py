@@ -1,10 +1,10 @@
-"""A closed-loop HTTP client. It shares the cores, so it sends prepared bytes and parses next to nothing."""
+"""HTTP clients. They share the cores, so they send prepared bytes and parse next to nothing."""
 
 import re
 import selectors
 import socket
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from random import Random
@@ -14,6 +14,7 @@ from loadbay.cli.ports import LOOPBACK
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _PATIENCE = 120
+_CONNECTIONS = 64
 
 
 class Refused(Exception):
@@ -61,23 +62,70 @@ def drive(
                 key.fileobj.sendall(requests[index])
 
         for _ in range(clients):
-            connection = stack.enter_context(socket.create_connection((LOOPBACK, port)))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            send(waiting.register(connection, selectors.EVENT_READ, []))
+            send(waiting.register(stack.enter_context(_connect(port)), selectors.EVENT_READ, []))
         while waiting.get_map():
             if not (events := waiting.select(_PATIENCE)):
                 raise TimeoutError(f"No answer in {_PATIENCE} s.")
             for key, _ in events:
-                if not (piece := key.fileobj.recv(1 << 16)):
-                    raise ConnectionError("The server closed a connection.")
-                key.data[2] += piece
-                index, sent, received = key.data
-                if (body := _body(received)) is not None:
-                    traffic.latencies.append(time.perf_counter() - sent)
-                    traffic.bodies[index].add(body)
+                if _receive(key, traffic):
                     send(key)
     traffic.seconds = time.perf_counter() - started
     return traffic
+
+
+def drive_at_random(port: int, requests: list[bytes], rate: float, seconds: float) -> Traffic:
+    """Send `rate` requests a second, as a Poisson process that is the same in every call.
+
+    A latency counts from when its request was due, so it includes any wait for a free connection.
+    """
+    traffic, arrivals = Traffic(), deque(_arrivals(len(requests), rate, seconds))
+    with ExitStack() as stack:
+        waiting = stack.enter_context(selectors.SelectSelector())  # epoll rounds a wait up to 1 ms.
+        connections = [stack.enter_context(_connect(port)) for _ in range(_CONNECTIONS)]
+        # They take turns, so that none is idle for long enough to be closed.
+        free = deque(waiting.register(one, selectors.EVENT_READ, []) for one in connections)
+        started = time.perf_counter()
+        while arrivals or len(free) < _CONNECTIONS:
+            while arrivals and free and started + arrivals[0][0] <= time.perf_counter():
+                (due, index), key = arrivals.popleft(), free.popleft()
+                key.data[:] = index, started + due, b""
+                key.fileobj.sendall(requests[index])
+            if arrivals and free:
+                events = waiting.select(started + arrivals[0][0] - time.perf_counter())
+            elif not (events := waiting.select(_PATIENCE)):
+                raise TimeoutError(f"No answer in {_PATIENCE} s.")
+            for key, _ in events:
+                if _receive(key, traffic):
+                    free.append(key)
+    traffic.seconds = time.perf_counter() - started
+    return traffic
+
+
+def _arrivals(count: int, rate: float, seconds: float):
+    """When each request is due, and which of `count` it is."""
+    random, due = Random(0), 0.0
+    while due < seconds:
+        yield due, random.randrange(count)
+        due += random.expovariate(rate)
+
+
+def _connect(port: int) -> socket.socket:
+    connection = socket.create_connection((LOOPBACK, port))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _receive(key: selectors.SelectorKey, traffic: Traffic) -> bool:
+    """Read what has come on a connection, and say whether that completes its answer."""
+    if not (piece := key.fileobj.recv(1 << 16)):
+        raise ConnectionError("The server closed a connection.")
+    key.data[2] += piece
+    index, since, received = key.data
+    if (body := _body(received)) is None:
+        return False
+    traffic.latencies.append(time.perf_counter() - since)
+    traffic.bodies[index].add(body)
+    return True
 
 
 def _passes(count: int, deadline: float, stop: Event):

@@ -67,9 +67,9 @@ def waiting(size: int = 100) -> Served:
     return replace(tiny()[0], name="slow", task="waiting", inputs=["x" * size], expected=[[size]])
 
 
-def small() -> list[Served]:
-    """Eight different models of 4 MiB."""
-    return [_perceptron(f"small{seed}", width=512, layers=4, seed=seed) for seed in range(8)]
+def small(count: int = 8) -> list[Served]:
+    """Different models of 4 MiB."""
+    return [_perceptron(f"small{seed}", width=512, layers=4, seed=seed) for seed in range(count)]
 
 
 def existing(count: int = 12) -> list[Served]:

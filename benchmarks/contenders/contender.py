@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,7 @@ import requests
 
 from benchmarks import answers
 from benchmarks.environments import ROOT
-from benchmarks.traffic import Refused, Traffic, drive
+from benchmarks.traffic import Refused, Traffic, drive, drive_at_random
 from benchmarks.workloads import Served, onnx_file
 from loadbay.cli.ports import LOOPBACK, Ports
 from loadbay.cli.programs import environment
@@ -34,7 +35,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass(frozen=True)
 class Settings:
-    workers: int = 1  # in all for loadbay and MLServer, for each model in the others
+    workers: int = 1  # in all for loadbay, MLServer and Ray Serve, for each model in the others
     threads: int = 1  # torch's, in each worker; with 0, the server decides
     batch: int = 1
     delay: int = 1  # the milliseconds that a batch waits to fill
@@ -45,8 +46,8 @@ class Settings:
     continuous: bool = False  # loadbay's continuousBatching, under which `batch` is the requests it may hold
     own_server: bool = False  # loadbay's own frontend, in place of TorchServe's
     keys: bool = False  # on the own server, a request has an id, and a key with a scope and a rate
-    access_log: bool = True  # the own server's
-    model_threads: bool = False  # MLServer runs each model on a thread of its own
+    access_log: bool = False  # the own server's
+    model_threads: bool = False  # MLServer or Ray Serve runs each model on a thread of its own
     ranks: int = 1  # over which loadbay splits a language model
     replicas: int = 1  # loadbay's processes for an image model
     memory_budget: int = 0  # loadbay's, in bytes
@@ -88,6 +89,13 @@ class Contender(ABC):
     def python_path(self) -> list[Path]:
         return [ROOT]
 
+    def variables(self, home: Path) -> dict[str, str]:
+        """What the server needs in its environment."""
+        return {}
+
+    def clean_up(self) -> None:  # noqa: B027
+        """Remove what the killed server left outside its folder."""
+
     def plain_options(self, model: Served) -> dict:
         """The arguments of `plain.steps`."""
         tuning = {"dtype": self.settings.dtype, "optimize": self.settings.optimize}
@@ -106,7 +114,7 @@ class Contender(ABC):
             self.ports, self._log = Ports().available(), Path(home, "console.log")
             command = self.prepare(Path(home))
             firsts = [self.request(model, model.inputs[0]) for model in self.models]
-            env = self._environment(home)
+            env = self._environment(home) | self.variables(Path(home))
             with self._log.open("wb") as log:
                 started = time.perf_counter()
                 self._process = subprocess.Popen(
@@ -127,14 +135,22 @@ class Contender(ABC):
             finally:
                 self._signal(signal.SIGKILL)
                 self._process.wait()
+                self.clean_up()
 
     def traffic(
         self, seconds: float, clients: int = 8, models: list[Served] | None = None, **pace
     ) -> Traffic:
         """Send every input at least once, and afterwards check every answer. `pace` goes to `drive`."""
-        cases = [(model, index) for model in models or self.models for index in range(len(model.inputs))]
+        return self._checked(partial(drive, clients=clients, seconds=seconds, **pace), models or self.models)
+
+    def random_traffic(self, seconds: float, rate: float, models: list[Served]) -> Traffic:
+        """Send `rate` requests a second at random times, and afterwards check every answer."""
+        return self._checked(partial(drive_at_random, rate=rate, seconds=seconds), models)
+
+    def _checked(self, send, models: list[Served]) -> Traffic:
+        cases = [(model, index) for model in models for index in range(len(model.inputs))]
         prepared = [self.request(model, model.inputs[index]) for model, index in cases]
-        traffic = drive(self.ports.inference, prepared, clients, seconds, **pace)
+        traffic = send(self.ports.inference, prepared)
         for number, (model, index) in enumerate(cases):
             for body in traffic.bodies[number]:
                 try:

@@ -7,6 +7,7 @@ from io import BytesIO
 from pathlib import Path
 
 import numpy as np
+import orjson
 import torch
 
 
@@ -37,6 +38,9 @@ class Tensor:
             tune = torch.jit.optimize_for_inference if self.dtype == torch.float32 else torch.jit.freeze
             self.module = tune(self.module)
 
+    def decode(self, body):
+        return orjson.loads(body)
+
     def preprocess(self, rows):
         return torch.tensor(rows, dtype=torch.float32)
 
@@ -49,6 +53,10 @@ class Tensor:
 
     def __call__(self, payloads):
         return list(map(self.postprocess, self.inference(list(map(self.preprocess, payloads)))))
+
+    def answer(self, bodies):
+        """For the servers that hand over each request's bytes."""
+        return list(map(orjson.dumps, self(map(self.decode, bodies))))
 
 
 class Ranked(Tensor):
@@ -66,6 +74,9 @@ class Ranked(Tensor):
 class ImageClassification(Ranked):
     MEAN = torch.tensor([0.485, 0.456, 0.406]).reshape(3, 1, 1)
     STD = torch.tensor([0.229, 0.224, 0.225]).reshape(3, 1, 1)
+
+    def decode(self, body):
+        return body
 
     def preprocess(self, file):
         from PIL import Image  # Here, so that a peer's workers hold only what their task needs.
@@ -86,6 +97,9 @@ class Text(Tensor):
         super().__init__(*args, **kwargs)
         self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer/tokenizer.json"))
         self.tokenizer.no_padding()
+
+    def decode(self, body):
+        return body.decode()
 
     def preprocess(self, text):
         return torch.tensor(self.tokenizer.encode(text).ids)
@@ -110,6 +124,9 @@ class TextEmbedding(Text):
 
 
 class Waiting(Tensor):
+    def decode(self, body):
+        return body
+
     def preprocess(self, text):
         return len(text)
 

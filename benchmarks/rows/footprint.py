@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTINUOUS, Settings
+from benchmarks.contenders import CONTINUOUS, OWN_SERVER, PEERS, Settings
 from benchmarks.environments import ROOT
 from benchmarks.plan import Entry, Plan
 from benchmarks.results import Result
@@ -20,12 +21,12 @@ LOADERS = {"loadbay": Settings(), "stock": Settings()}
 
 def small(plan: Plan) -> Result:
     """8 small models"""
-    servers = LOADERS | {"litserve": Settings(), "mlserver": Settings(workers=0)}
-    result = _memory_and_start(plan, servers, workloads.small())
+    servers = {"loadbay": Settings(), "loadbay-server": OWN_SERVER} | dict.fromkeys(PEERS, Settings())
+    result = _memory_and_start(plan, servers | {"mlserver": Settings(workers=0)}, workloads.small())
     for measure, target in ((MEMORY, 0.3), (START, 0.4)):
-        ours = result.best(measure, "loadbay", pick=min)
-        result.compare(measure, ours, result.best(measure, "stock", pick=min), at_most=target)
-        result.compare(measure, ours, result.best(measure, "litserve", "mlserver", pick=min))
+        best = partial(result.best, measure, pick=min)
+        result.compare(measure, best("loadbay-server"), best(*PEERS), at_most=1.0)
+        result.compare(measure, best("loadbay"), best("stock"), at_most=target)
     return result
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.contenders import CONTINUOUS, Contender, Settings
+from benchmarks.contenders import CONTINUOUS, FRONTENDS, OWN_SERVER, PEERS, Contender, Settings
 from benchmarks.plan import Entry, Plan
 from benchmarks.results import Result
 from benchmarks.rows.footprint import MEMORY, MIB
@@ -17,9 +17,13 @@ from benchmarks.workloads import Served
 # Each in its smallest form in which no model waits for another.
 CONTENDERS = {
     "loadbay": CONTINUOUS,
+    "loadbay-server": OWN_SERVER,
     "stock": Settings(),
     "litserve": Settings(),
     "mlserver": Settings(workers=0, model_threads=True),
+    "ray": Settings(model_threads=True),
+    "triton": Settings(),
+    "mosec": Settings(),
 }
 NEIGHBOURS_CLIENTS = 3
 LONGEST_PAUSE = 0.2
@@ -49,14 +53,25 @@ def neighbours(plan: Plan) -> Result:
                 result.add(entry, MEMORY, server.pss() / MIB)
             if entry.name == "loadbay":
                 _holding(result, entry, server, plan)
-        if entry.name == "loadbay":
+        if entry.name in FRONTENDS:
             _isolation(result, entry, fast, plan)
     for entry in entries:
-        _judge(result, entry)
-    ours = result.best(MEMORY, "loadbay", pick=min)
-    result.compare(MEMORY, ours, result.best(MEMORY, "stock", pick=min))
-    result.compare(MEMORY, ours, result.best(MEMORY, "litserve", "mlserver", pick=min))
+        if entry.name in FRONTENDS:
+            _judge(result, entry)
+    for what in (FAST, PAUSING):
+        _against_best_peer(result, _measure(what, 95, "beside"))
+    for name in FRONTENDS:
+        result.compare(MEMORY, result.best(MEMORY, name, pick=min), result.best(MEMORY, *PEERS, pick=min))
     return result
+
+
+def _against_best_peer(result: Result, measure: str) -> None:
+    peer = result.best(measure, *PEERS, pick=min)
+    for name, target in {"loadbay-server": 0.5, "loadbay": None}.items():
+        ours = result.best(measure, name, pick=min)
+        if ours and peer:
+            gaps = np.subtract(result.figures[measure][ours], result.figures[measure][peer]).tolist()
+            result.judge(f"{measure}: {ours} less {peer}", gaps, at_most=target)
 
 
 def _measure(what: str, percentile: int, company: str) -> str:
@@ -103,7 +118,7 @@ def _isolation(result: Result, entry: Entry, fast: Served, plan: Plan) -> None:
     """The same file under two names, in a server of its own, since the child process takes memory."""
     isolated = replace(fast, name="isolated", isolate=True)
     with entry.contender([fast, isolated]).running() as server:
-        server.traffic(plan.seconds * 3)
+        server.traffic(plan.seconds * (3 if server.is_jvm else 1))
         if not server.remarks()[isolated.name].get("isolated"):
             raise RuntimeError("The report does not show the model as isolated.")
         for _ in plan.turns([entry]):
@@ -113,19 +128,15 @@ def _isolation(result: Result, entry: Entry, fast: Served, plan: Plan) -> None:
 
 
 def _judge(result: Result, entry: Entry) -> None:
-    """Only loadbay has targets."""
-    is_ours = entry.name == "loadbay"
-
     def p95(what: str, company: str) -> np.ndarray:
         return np.array(result.figures[_measure(what, 95, company)][entry.label])
 
-    for what in (FAST, PAUSING):
-        added = (p95(what, "beside") - p95(what, "alone")).tolist()
-        title = f"{what}, p95 beside less alone (ms): {entry.label}"
-        result.judge(title, added, at_most=30 if is_ours else None)
     ratios = (p95(MINILM, "beside") / p95(MINILM, "alone")).tolist()
-    result.judge(f"{MINILM}, p95 beside / alone: {entry.label}", ratios, at_most=3 if is_ours else None)
-    if is_ours:
-        targets = {_holding_measure(bodies, "all"): 15 for bodies in BODIES} | {ISOLATION: 1}
-        for measure, target in targets.items():
-            result.judge(f"{measure}: {entry.label}", result.figures[measure][entry.label], at_most=target)
+    result.judge(f"{MINILM}, p95 beside / alone: {entry.label}", ratios, at_most=3)
+    result.judge(f"{ISOLATION}: {entry.label}", result.figures[ISOLATION][entry.label], at_most=1)
+    if entry.name == "loadbay":  # Only under TorchServe does a held request cost CPU.
+        for what in (FAST, PAUSING):
+            added = (p95(what, "beside") - p95(what, "alone")).tolist()
+            result.judge(f"{what}, p95 beside less alone (ms): {entry.label}", added, at_most=30)
+        for measure in (_holding_measure(bodies, "all") for bodies in BODIES):
+            result.judge(f"{measure}: {entry.label}", result.figures[measure][entry.label], at_most=15)

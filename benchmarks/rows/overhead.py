@@ -9,8 +9,8 @@ from benchmarks.results import Result
 from benchmarks.rows.speed import RATE, race
 
 CONTENDERS = {
-    "loadbay-keys": replace(OWN_SERVER, keys=True),
-    "loadbay-server": replace(OWN_SERVER, access_log=False),
+    "loadbay-keys": replace(OWN_SERVER, keys=True, access_log=True),
+    "loadbay-server": OWN_SERVER,
 }
 
 
