@@ -139,8 +139,9 @@ def _passes(count: int, deadline: float, stop: Event):
 def _body(received: bytes) -> bytes | None:
     """None until the response is whole."""
     head, ended, body = received.partition(b"\r\n\r\n")
-    if not ended or len(body) < int(_LENGTH.search(head)[1]):
+    length = _LENGTH.search(head)  # Ray Serve's proxy sends its refusals in chunks, with no length.
+    if not ended or (length and len(body) < int(length[1])):
         return None
-    if head[9:12] != b"200":
+    if head[9:12] != b"200" or not length:
         raise Refused(f"{head[9:12].decode()} {body[:500].decode(errors='replace')}")
     return body

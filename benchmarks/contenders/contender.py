@@ -93,9 +93,6 @@ class Contender(ABC):
         """What the server needs in its environment."""
         return {}
 
-    def clean_up(self) -> None:  # noqa: B027
-        """Remove what the killed server left outside its folder."""
-
     def plain_options(self, model: Served) -> dict:
         """The arguments of `plain.steps`."""
         tuning = {"dtype": self.settings.dtype, "optimize": self.settings.optimize}
@@ -133,9 +130,7 @@ class Contender(ABC):
                 self._wait(self.is_loaded)
                 yield self
             finally:
-                self._signal(signal.SIGKILL)
-                self._process.wait()
-                self.clean_up()
+                self._kill()
 
     def traffic(
         self, seconds: float, clients: int = 8, models: list[Served] | None = None, **pace
@@ -213,6 +208,19 @@ class Contender(ABC):
             "TOKENIZERS_PARALLELISM": "false",
         }
         return env | dict.fromkeys(["TMPDIR", "TEMP", "LOG_LOCATION", "METRICS_LOCATION"], home)
+
+    def _kill(self) -> None:
+        """Also remove the shared memory and semaphores that Triton and Python would remove at their exit."""
+        inodes = set()
+        for process in self.processes() if self._process.poll() is None else ():
+            with suppress(OSError):
+                regions = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+                inodes |= {int(region.split()[4]) for region in regions if " /dev/shm/" in region}
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+        for file in os.scandir("/dev/shm"):
+            if file.inode() in inodes:
+                Path(file).unlink(missing_ok=True)
 
     def _total(self, measure) -> int:
         total = 0

@@ -126,7 +126,6 @@ class Triton(Contender):
     """The server in PyTriton's wheel, without PyTriton's own hop to another Python process."""
 
     def prepare(self, home):
-        self._regions = home.name
         shipped, backend = self._packages() / "pytriton/tritonserver", home / "backends/python"
         shutil.copytree(shipped / "backends/python", backend)
         stubs = shipped / "python_backend_stubs" / sysconfig.get_python_version()
@@ -140,7 +139,6 @@ class Triton(Contender):
             shipped / "bin/tritonserver",
             f"--model-repository={home / 'models'}",
             f"--backend-directory={backend.parent}",
-            f"--backend-config=python,shm-region-prefix-name={self._regions}",
             f"--http-address={LOOPBACK}",
             f"--http-port={self.ports.inference}",
             "--http-thread-count=2",
@@ -172,10 +170,6 @@ class Triton(Contender):
 
     def is_loaded(self):
         return self.get("/v2/health/ready").ok
-
-    def clean_up(self):
-        for region in Path("/dev/shm").glob(f"{self._regions}*"):
-            region.unlink()
 
     def _packages(self) -> Path:
         return environment("triton").parent / f"lib/python{sysconfig.get_python_version()}/site-packages"

@@ -21,8 +21,8 @@ TINY = {
     "litserve": Settings(batch=8),
     "mlserver": Settings(workers=0, batch=8),
     "ray": Settings(batch=8, delay=0),
-    "triton": Settings(batch=8, delay=0),
-    "mosec": Settings(batch=8),
+    "triton": Settings(workers=2, batch=4),
+    "mosec": Settings(batch=4),
 }
 MIXED = {
     "loadbay": Settings(workers=2, batch=4),
