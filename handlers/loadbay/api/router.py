@@ -65,13 +65,14 @@ class Router:
 
     def _choose(self, call: Call) -> tuple[str | None, Call, Envelope | None]:
         """The model's name, the call without a part of its body that made the choice, and its envelope."""
+        if outside := call.route or call.names.header:
+            may_open = self._may_have_envelope(call) and outside.partition("/")[0] in self._models
+            if may_open and not self._is_for_handler(outside):
+                return outside, call, self._open_envelope(call)
+            return outside, call, None
         names = call.names
-        outside = call.route or names.header
-        otherwise = outside or names.attribute or self._default_model()
+        otherwise = names.attribute or self._default_model()
         is_for_handler = self._is_for_handler(otherwise)
-        if outside:
-            is_known = outside.partition("/")[0] in self._models
-            return outside, call, self._open_envelope(call) if is_known and not is_for_handler else None
         try:
             envelope = self._open_envelope(call)
         except (BadRequest, RecursionError):
@@ -108,11 +109,14 @@ class Router:
         slots = [self._models[one] for one in members(name, self._models)] if name in self._models else []
         return any(is_handler(slot) or (slot.spec and slot.spec.class_) for slot in slots)
 
+    def _may_have_envelope(self, call: Call) -> bool:
+        return bool(call.envelope or self._envelope) or call.protocol == "oip"
+
     def _open_envelope(self, call: Call) -> Envelope | None:
         name = call.envelope or self._envelope
         if name == OPEN_INFERENCE:
             return open_inference(call, self._version)
-        return find_envelope(call, name, self._version) if name or call.protocol == "oip" else None
+        return find_envelope(call, name, self._version) if self._may_have_envelope(call) else None
 
     def _predict(self, route: str | None, call: Call, envelope: Envelope | None, resolve: Resolve) -> Routed:
         if not route:

@@ -36,7 +36,9 @@ class Exchange:
         self._unsent_bytes = 0
         self._unfinished = list(self.jobs)
         self._is_done = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._has_room: threading.Condition | None = None
+        """Made only for a stream, since it costs a small request much."""
         self._tag, self._span = RequestTag(call.request_id), _span_of(call, model)
         if self._span:
             self._span.enter("queue", {"loadbay.model": self.jobs[0].model})
@@ -46,32 +48,33 @@ class Exchange:
 
     def add_part(self, job: Job, part: Answer) -> bool:
         room = max(0, self._max_bytes - len(part.body))
-        with self._changed:
+        with self._lock:
             if part.is_error:  # It becomes the status of the whole answer.
                 self.is_streamed = False
             if self.is_streamed:
-                self._changed.wait_for(lambda: self._is_done or self._unsent_bytes <= room)
+                self._has_room = self._has_room or threading.Condition(self._lock)
+                self._has_room.wait_for(lambda: self._is_done or self._unsent_bytes <= room)
             fits = self._unsent_bytes + len(part.body) <= self._max_bytes
             self.is_streamed &= fits
             self._add(job, part)
         return fits
 
     def add_tokens(self, job: Job, text: bytes) -> None:
-        with self._changed:
+        with self._lock:
             if text or self.is_streamed:
                 self._add(job, Answer(text, job.media_type))
 
     def acknowledge(self, size: int) -> None:
-        with self._changed:
+        with self._lock:
             self._unsent_bytes -= size
-            self._changed.notify_all()
+            self._wake_stream()
 
     def job_will_run(self) -> None:
         self._on_run(self._id)
 
     def job_has_ended(self) -> None:
         """It may be told twice, and a timeout may interrupt it. `Done` is sent once all the same."""
-        with self._changed:
+        with self._lock:
             while self._unfinished and self._unfinished[-1].outcome is not None:
                 self._unfinished.pop()
             if self._unfinished or self._is_done:
@@ -81,9 +84,13 @@ class Exchange:
                 self._record(answer.status)
             self._on_done(Done(self._id, answer, self._model, self._pending.error_event(answer)))
             self._is_done = True
-            self._changed.notify_all()
+            self._wake_stream()
             for job in self.jobs:
                 job.parts = []
+
+    def _wake_stream(self) -> None:
+        if self._has_room:
+            self._has_room.notify_all()
 
     def _add(self, job: Job, part: Answer) -> None:
         if self._is_done:

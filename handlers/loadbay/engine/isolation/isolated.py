@@ -17,6 +17,7 @@ from loadbay.engine.isolation.proxies import RemoteEngine, RemoteModel, use
 from loadbay.engine.lifecycle.load_sequence import load_model, runs_singly
 from loadbay.engine.lifecycle.replicas import OnStage, Replicas, load_replicas
 from loadbay.engine.runtime.batch import run_batch
+from loadbay.engine.runtime.bursts import burst
 from loadbay.engine.runtime.cuda_context import cuda_context_failure
 from loadbay.engine.runtime.placement import CPU, spread
 from loadbay.failures import Failure, LoadError, Stage
@@ -107,8 +108,9 @@ class Isolated:
             outcomes = dict.fromkeys(range(len(requests)), error)
         if any(isinstance(outcome, InferenceFailure | BadRequest) for outcome in outcomes.values()):
             self._check_cuda()
-        for index, outcome in outcomes.items():
-            deliver(index, outcome)
+        with burst:
+            for index, outcome in outcomes.items():
+                deliver(index, outcome)
         return self._process.cpu_seconds - before
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:

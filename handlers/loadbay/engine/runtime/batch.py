@@ -12,6 +12,7 @@ import torch
 
 from loadbay.answer import Answer, CutText, as_response_says, encode_parts, marked_truncated
 from loadbay.api.job import Outcome
+from loadbay.engine.runtime.bursts import burst
 from loadbay.engine.runtime.interruption import Interrupted
 from loadbay.engine.runtime.placement import pinned
 from loadbay.engine.runtime.reclaim import reclaim
@@ -125,8 +126,9 @@ class _Batch:
             if answers is None:
                 self._to_run_alone += indices
             elif answers is not _FAILED:
-                for index, answer in zip(indices, answers, strict=True):
-                    self._deliver(index, answer)
+                with burst:
+                    for index, answer in zip(indices, answers, strict=True):
+                        self._deliver(index, answer)
         return True
 
     def _together(self, indices: list[int], may_retry: bool) -> None:

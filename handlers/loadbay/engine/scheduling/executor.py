@@ -16,6 +16,7 @@ from loadbay.api.stream import SkipsClass
 from loadbay.engine.lifecycle.oom_details import naming_holders
 from loadbay.engine.lifecycle.running_calls import RevisionIsStuck
 from loadbay.engine.runtime.batch import outcome_of
+from loadbay.engine.runtime.bursts import burst
 from loadbay.engine.runtime.torch_defaults import NeedsOwnProcess
 from loadbay.engine.scheduling.generating import Generating
 from loadbay.engine.scheduling.runner_pool import RunnerPool
@@ -172,7 +173,7 @@ class Executor:
             if self._replica and isinstance(outcome, Answer) and cast(Row, jobs[index].request).goes_on:
                 return
             # It may have come from mixed weights, or from a call that was cut short.
-            if not (revision.was_overwritten() or call.has_timed_out):
+            if not (burst.ask_once(revision.was_overwritten) or call.has_timed_out):
                 self._finish(jobs[index], outcome)
 
         def send_part(index: int, part: Answer) -> bool:

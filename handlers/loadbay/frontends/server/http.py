@@ -1,8 +1,9 @@
 """An ASGI application around a function from a request to its answer."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 from loadbay.answer import Answer, error_answer
 from loadbay.api.call import Done, Part
@@ -22,6 +23,7 @@ Receive = Callable[[], Awaitable[dict[str, Any]]]
 RawHeaders = list[tuple[bytes, bytes]]
 
 CLIENT_LEFT = 499
+_JOINED_BYTES = 64 << 10
 _WITHOUT_BODY = (204, 304)
 _TOO_MANY_CONNECTIONS = error_answer(
     503, "ServerBusy", "The server has too many connections.", {"Connection": "close", "Retry-After": "1"}
@@ -69,6 +71,9 @@ class Application:
 
     async def _send_whole(self, request: HttpRequest, answer: Answer, send: Send) -> None:
         body = b"" if answer.status in _WITHOUT_BODY else answer.body
+        if len(body) <= _JOINED_BYTES and request.method != "HEAD":
+            cycle = cast(Any, send).__self__
+            cycle.transport = _OneWrite(cycle.transport)
         await send(_head(answer, [*self._headers(request, answer), (b"content-length", b"%d" % len(body))]))
         await send({"type": "http.response.body", "body": body})
         self.access_log.record(request, answer.status, 0 if request.method == "HEAD" else len(body))
@@ -137,6 +142,20 @@ class Application:
         if size > self._limits.request_bytes:
             message = f"A request may have {human_bytes(self._limits.request_bytes)}."
             raise Refusal(error_answer(413, "RequestTooLarge", message))
+
+
+class _OneWrite:
+    """uvicorn writes a response's head and body apart, which costs two packets and wakes the client twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.write(self._head + data)
+        else:
+            self._head = data
 
 
 def _head(answer: Answer, headers: RawHeaders) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from loadbay.config import CONFIG_NAME, Config
 from loadbay.engine.engine import Engine, NotServing
 from loadbay.engine.follower import start_following
 from loadbay.engine.options import EngineOptions
+from loadbay.engine.runtime.bursts import burst
 from loadbay.engine.runtime.placement import assigned_device
 from loadbay.frontends.server import messages
 from loadbay.frontends.server.checks import OwnServer
@@ -44,6 +45,7 @@ class Worker:
         self._running = memoryview(mmap.mmap(running, messages.RUNNING_BYTES)).cast("d")
         self._slots: dict[str, int] = {}
         self._outbox: SimpleQueue[Any] = SimpleQueue()
+        self._small_answers: list[Done] = []
         self._streams: set[str] = set()
         self._writing = threading.Lock()
         self._listed: object = None
@@ -116,21 +118,31 @@ class Worker:
     def _on_event(self, event: Part | Done) -> None:
         if isinstance(event, Part):
             self._streams.add(event.id)
-        else:
-            self._slots.pop(event.id, None)
-            is_whole = event.id not in self._streams
+            self._outbox.put(event)
+            return
+        self._slots.pop(event.id, None)
+        if event.id in self._streams or len(event.answer.body) > _SMALL_BYTES:
             self._streams.discard(event.id)
-            if is_whole and not self._slots and self._outbox.empty() and self._send_now(event):
-                return
-        self._outbox.put(event)
+            self._outbox.put(event)
+            return
+        self._small_answers.append(event)
+        burst.at_end(self._send_small_answers)
 
-    def _send_now(self, done: Done) -> bool:
-        """A lone, small answer need not wait for the writing thread to wake."""
-        if len(done.answer.body) > _SMALL_BYTES or self._writing.locked():
-            return False
-        with self._writing, suppress(OSError):
-            self._connection.sendall(frame([done]))
-        return True
+    def _send_small_answers(self) -> None:
+        """From this thread, since waking the writing thread costs more than a tiny model's batch."""
+        if self._writing.locked():
+            self._outbox.put(None)
+        else:
+            with suppress(OSError):
+                self._send([])
+
+    def _send(self, ready: list[Any]) -> None:
+        """A timeout may interrupt this, so a small answer is forgotten only once it has gone."""
+        with self._writing:
+            small = self._small_answers[:]
+            if whole := [one for one in ready if one is not None] + small:
+                self._connection.sendall(frame(whole))
+            del self._small_answers[: len(small)]
 
     def _write(self) -> None:
         """Whatever is ready goes in one frame."""
@@ -149,9 +161,7 @@ class Worker:
                 if any(isinstance(one, messages.Applied) for one in ready):
                     self._listed = None
                     ready += self._new_listing()
-                if ready:
-                    with self._writing:
-                        self._connection.sendall(frame(ready))
+                self._send(ready)
 
     def _new_listing(self) -> list[Listing]:
         engine, before = self._engine, self._listed
