@@ -4,6 +4,7 @@ TorchServe wants exactly one class here. It also hides an ImportError behind a m
 the worker for ever, so where loadbay cannot be imported, the class is one that says so.
 """
 
+import gc
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 try:
+    gc.freeze()  # Or collections would walk all of torch while loadbay is imported.
     import loadbay.handler
 
     class MultiHandler(loadbay.handler.MultiModelHandler):

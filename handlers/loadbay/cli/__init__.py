@@ -1,9 +1,12 @@
 """The `loadbay` command. Each subcommand is a module, and none imports torch."""
 
-import typer
+from loadbay.host.start_up import without_collections
 
-from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
-from loadbay.cli.torchserve_flags import ServeCommand
+with without_collections():
+    import typer
+
+    from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
+    from loadbay.cli.torchserve_flags import ServeCommand
 
 app = typer.Typer(
     help="Many models in one worker, where a broken model fails alone.",

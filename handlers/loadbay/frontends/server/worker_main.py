@@ -13,6 +13,7 @@ from loadbay.checks.findings import can_serve
 from loadbay.frontends.server.checks import OwnServer
 from loadbay.frontends.server.messages import Checked, Start, frame, read_frame
 from loadbay.host.processes.launcher import Launch, launcher
+from loadbay.host.start_up import without_collections
 from loadbay.host.state_dir import default_state_dir
 
 _PR_SET_PDEATHSIG = 1
@@ -45,7 +46,8 @@ def main(descriptor: int, running: int) -> None:
     # A language model's check runs operators, whose threads a copy of this process would lack.
     may_fork = "torch" not in sys.modules and threading.active_count() == 1
 
-    from loadbay.frontends.server.worker import Worker
+    with without_collections():
+        from loadbay.frontends.server.worker import Worker
 
     expects_handlers = served.properties or served.stock_errors
     if may_fork and (expects_handlers or any(spec.wants_process for spec in config.specs.values())):

@@ -20,7 +20,9 @@ _PROGRAM = """
 import sys
 _, descriptor, running, *sys.path[:] = sys.argv
 del sys.argv[1:]
-from loadbay.frontends.server.worker_main import main
+from loadbay.host.start_up import without_collections
+with without_collections():
+    from loadbay.frontends.server.worker_main import main
 main(int(descriptor), int(running))
 """
 _EXIT_SECONDS = 4
