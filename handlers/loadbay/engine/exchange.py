@@ -87,6 +87,9 @@ class Exchange:
             self._wake_stream()
             for job in self.jobs:
                 job.parts = []
+            # The jobs refer to this, and in a cycle their bodies would last until a garbage collection.
+            self.jobs = ()
+            del self._pending, self._on_done
 
     def _wake_stream(self) -> None:
         if self._has_room:

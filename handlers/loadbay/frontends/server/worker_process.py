@@ -26,6 +26,8 @@ with without_collections():
 main(int(descriptor), int(running))
 """
 _EXIT_SECONDS = 4
+# With larger frames, the frontend and the worker take turns where they could both be at work.
+_FRAME_MESSAGES = 4
 
 
 class WorkerProcess(asyncio.Protocol):
@@ -102,10 +104,12 @@ class WorkerProcess(asyncio.Protocol):
         await self._wait_for_exit()
 
     def send(self, message: Any) -> None:
-        """All that one turn of the event loop sends goes in one frame."""
+        """Messages of one turn of the event loop share a frame."""
         if not self._outbox:
             self._loop.call_soon(self._flush)
         self._outbox.append(message)
+        if len(self._outbox) >= _FRAME_MESSAGES:
+            self._flush()
 
     def cancel(self, call_id: str) -> None:
         """A call that has not left yet never does, so a worker that reads nothing costs no memory here."""
