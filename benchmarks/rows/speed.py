@@ -16,7 +16,7 @@ RATE, P99 = "requests a second", "p99 (ms)"
 # The best found with --set, on two cores.
 TINY = {
     "loadbay": Settings(batch=8),
-    "loadbay-server": OWN_SERVER,
+    "loadbay-server": replace(OWN_SERVER, batch=4),
     "stock": Settings(batch=8),
     "litserve": Settings(batch=8),
     "mlserver": Settings(workers=0, batch=8),

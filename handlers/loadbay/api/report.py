@@ -39,6 +39,10 @@ def unready(report: Mapping[str, Any], name: str | None = None) -> list[str]:
     return [name for name in asked if report["models"][name]["state"] not in _CAN_ANSWER]
 
 
+def is_loading(report: Mapping[str, Any]) -> bool:
+    return any(part["state"] == "loading" for part in (report, *report["workers"]))
+
+
 def is_ready(report: Mapping[str, Any]) -> bool:
     """Whether every required model can answer.
 

@@ -63,3 +63,11 @@ def _facts(model: dict[str, Any]) -> Iterator[str]:
     split = model.get("split", {})
     shares = [f"{100 * share / sum(split.values()):.3g}% to {name}" for name, share in split.items()]
     yield printable(", ".join([*shares, *(note for note, applies in notes.items() if applies)]))
+
+
+def show_changes(report: dict[str, Any], shown: dict[str, str]) -> None:
+    """Print each model's state that differs from the one in `shown`, and note it there."""
+    for name, model in report["models"].items():
+        if shown.get(name) != model["state"]:
+            shown[name] = model["state"]
+            out.print(Text.assemble("  ", printable(name), ": ", state(model["state"])))

@@ -8,24 +8,18 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-from rich.text import Text
-
+from loadbay.api.report import is_loading
 from loadbay.checks.explain import explain_log
-from loadbay.cli.display import err, out, state
+from loadbay.cli.display import err, show_changes
 from loadbay.cli.programs import NoAnswer, ToolError
 from loadbay.cli.reports import fetch_report
 from loadbay.cli.server import Server
-from loadbay.failures.wording import printable
 
 _POLL_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # TorchServe keeps running after either of these, and reports them only in its log.
 _REFUSED = "Failed to load model: "
 _RESTARTING = "Retry worker: "
-
-
-def is_loading(report: dict[str, Any]) -> bool:
-    return any(part["state"] == "loading" for part in (report, *report["workers"]))
 
 
 def follow_loading(server: Server, *, restarts: int = 0) -> dict[str, Any]:
@@ -45,14 +39,6 @@ def follow_loading(server: Server, *, restarts: int = 0) -> dict[str, Any]:
                 if not is_loading(report):
                     return report
             time.sleep(_POLL_SECONDS)
-
-
-def show_changes(report: dict[str, Any], shown: dict[str, str]) -> None:
-    """Print each model's state that differs from the one in `shown`, and note it there."""
-    for name, model in report["models"].items():
-        if shown.get(name) != model["state"]:
-            shown[name] = model["state"]
-            out.print(Text.assemble("  ", printable(name), ": ", state(model["state"])))
 
 
 def _causes(log: str) -> str:

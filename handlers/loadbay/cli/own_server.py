@@ -11,9 +11,9 @@ from typing import IO
 
 import uvloop
 
+from loadbay.api.report import is_loading
 from loadbay.checks.manifest import read_manifest
-from loadbay.cli.display import err, out, show_failures, show_report
-from loadbay.cli.foreground import is_loading, show_changes
+from loadbay.cli.display import err, out, show_changes, show_failures, show_report
 from loadbay.cli.names import plain_name
 from loadbay.cli.programs import ToolError
 from loadbay.failures import LoadError, printable
@@ -22,10 +22,10 @@ from loadbay.files.formats.unpacker import Unpacker
 from loadbay.frontends.server.access_log import open_access_log
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.listeners import bind
 from loadbay.frontends.server.messages import Served
-from loadbay.frontends.server.server import ServerOptions, StopSignals, Tls, is_loopback, serving
+from loadbay.frontends.server.server import ServerOptions, StopSignals, Tls, serving
 from loadbay.frontends.server.site import Site
+from loadbay.frontends.server.sockets import bind, is_loopback
 from loadbay.host.private_folder import private_folder
 
 _POLL_SECONDS = 0.05

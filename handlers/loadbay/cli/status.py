@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from loadbay.api.report import is_ready
+from loadbay.api.report import is_loading, is_ready
 from loadbay.cli.display import exit_on_error, show_report
-from loadbay.cli.foreground import is_loading
 from loadbay.cli.ports import DEFAULT_PORT, Ports
 from loadbay.cli.programs import NoAnswer, ToolError
 from loadbay.cli.reports import NoRoute, fetch_report, fetch_reports

@@ -53,5 +53,9 @@ def serve_under_torchserve(folder: Path, port: int, metrics_config: Path | None)
             config = findings.config
             restarts = 0 if config.settings.on_failure == "exit" else len(config.models)
             show_report(f"{name}/{VERSION}", follow_loading(server, restarts=restarts))
+            ports = server.ports
+            out.print(
+                f"gRPC is on port {ports.grpc} for inference, and {ports.grpc_management} for management."
+            )
             out.print(f"Serving at {server.base} until Ctrl-C.")
             serve_forever(server)

@@ -17,6 +17,7 @@ _MEMORY_FILES = (
 )
 # v1 writes "no limit" as a number near 2**63.
 _UNLIMITED = 1 << 60
+_OCTAL = re.compile(r"\\([0-7]{3})")
 
 
 @dataclass(frozen=True)
@@ -71,4 +72,4 @@ def _groups(controller: str, process: Path) -> Iterator[Path]:
 
 def _mounts(process: Path) -> Iterator[list[str]]:
     for line in read_or_empty(process / "mountinfo").splitlines():
-        yield [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field) for field in line.split(" ")]
+        yield [_OCTAL.sub(lambda code: chr(int(code[1], 8)), field) for field in line.split(" ")]

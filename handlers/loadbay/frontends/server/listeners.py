@@ -15,14 +15,7 @@ from uvicorn.server import ServerState
 from loadbay.frontends.server.connections import Connection, enforce_deadlines
 from loadbay.frontends.server.http import Application
 from loadbay.frontends.server.limits import Limits
-
-_BACKLOG = 2048
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Raises `OSError`. Connections wait in its backlog until it is served."""
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(address[:2], family=family, backlog=_BACKLOG)
+from loadbay.frontends.server.sockets import BACKLOG
 
 
 class Listeners:
@@ -52,7 +45,7 @@ class Listeners:
         )
         self._servers.append(
             await asyncio.get_running_loop().create_server(
-                connect, sock=listener, ssl=tls, backlog=_BACKLOG, **timeouts
+                connect, sock=listener, ssl=tls, backlog=BACKLOG, **timeouts
             )
         )
         if not self._deadlines:

@@ -1,7 +1,6 @@
 """The frontend's life: it starts the workers, serves its ports, and stops when it is told to."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import signal
@@ -22,11 +21,11 @@ from loadbay.frontends.server.http import Application
 from loadbay.frontends.server.inference import InferenceApplication, InferenceRoutes
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.managed_site import manage_site
 from loadbay.frontends.server.messages import Served
 from loadbay.frontends.server.pool import Pool
 from loadbay.frontends.server.prometheus import MetricsRoutes
 from loadbay.frontends.server.site import Site
+from loadbay.frontends.server.sockets import is_loopback
 
 if TYPE_CHECKING:
     from loadbay.frontends.server.rpc.port import GrpcPort
@@ -69,10 +68,6 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
 class StopSignals:
     """The first asks the server to finish its requests and stop. A second gives them up."""
 
@@ -100,6 +95,7 @@ async def serving(served: Served, options: ServerOptions, hurry: asyncio.Event) 
     try:
         await asyncio.sleep(0)  # The workers import torch while this process imports its own libraries.
         from loadbay.frontends.server.listeners import Listeners
+        from loadbay.frontends.server.managed_site import manage_site
 
         listeners = Listeners(limits)
         access = Access(options.keys, is_loopback=is_loopback(options.inference))

@@ -25,7 +25,7 @@ _NUMPY_TYPES = {
 }
 
 
-class _Output(BaseModel):
+class _Output(BaseModel, defer_build=True):
     name: str
     datatype: str
     shape: list[Annotated[int, Field(ge=0, lt=1 << 63)]]
@@ -33,7 +33,7 @@ class _Output(BaseModel):
     parameters: dict[str, Any] | None = None
 
 
-class _Outputs(BaseModel):
+class _Outputs(BaseModel, defer_build=True):
     outputs: list[_Output]
 
 

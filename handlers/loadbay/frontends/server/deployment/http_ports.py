@@ -19,7 +19,7 @@ from loadbay.frontends.server.http import Application, Routes
 from loadbay.frontends.server.http_request import HttpRequest
 from loadbay.frontends.server.keys import Keys
 from loadbay.frontends.server.limits import Limits
-from loadbay.frontends.server.listeners import bind
+from loadbay.frontends.server.sockets import bind
 from loadbay.frontends.server.ticket import Ticket
 
 _NO_CACHE = {

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _Name = Annotated[str, Field(pattern=rf"^{NAME}$")]
 
 
-class _Metric(BaseModel):
+class _Metric(BaseModel, defer_build=True):
     name: _Name
     unit: str
     dimensions: list[_Name] | None = None
@@ -29,7 +29,7 @@ class _Metric(BaseModel):
 _Section = dict[Literal["counter", "gauge", "histogram"], list[_Metric] | None] | None
 
 
-class _Config(BaseModel):
+class _Config(BaseModel, defer_build=True):
     ts_metrics: _Section = None
     model_metrics: _Section = None
 

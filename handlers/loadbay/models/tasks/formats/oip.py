@@ -38,7 +38,7 @@ _LENGTH_BYTES = 4
 
 
 class _Object(BaseModel):
-    model_config = ConfigDict(extra="allow", protected_namespaces=())
+    model_config = ConfigDict(extra="allow", protected_namespaces=(), defer_build=True)
 
     @model_validator(mode="after")
     def _refuse_unknown_fields(self) -> "_Object":
