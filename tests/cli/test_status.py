@@ -140,3 +140,12 @@ def test_another_file_is_named_and_not_quoted(status, tmp_path, content):
 def test_what_cannot_be_a_key_is_neither_sent_nor_printed(status, typed):
     printed = status([], "--key", typed).output
     assert ("character that no key has" in printed, "s3cret" in printed) == (True, False)
+
+
+def test_the_table_of_many_models_is_cut_and_begins_with_the_failed_ones(status):
+    many = report("idle") | {"state": "degraded"}
+    many["models"] = {f"m{n}": many["models"]["a"] for n in range(1500)}
+    many["models"]["last"] = report("failed")["models"]["a"]
+    lines = status([(200, many)]).output.strip().splitlines()
+    assert lines[2].split() == ["last", "failed"]
+    assert (len(lines), lines[-1]) == (103, "and 1,401 more, which `loadbay status --json` lists")

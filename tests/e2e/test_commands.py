@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -118,6 +119,9 @@ def test_an_existing_handler_finds_its_users_metrics_and_ends_when_serve_is_kill
 
     with serving(frontend, folder, "--metrics-config", declared) as served:
         assert requests.post(f"{served.base}/old", json=1, timeout=60).text == "apples"
+        if frontend.name == "torchserve":
+            for port in re.search(r"gRPC is on port (\d+) for inference, and (\d+)", served.printed).groups():
+                socket.create_connection(("127.0.0.1", int(port))).close()
         assert_stops_everything(served.process, signal.SIGKILL)
 
 

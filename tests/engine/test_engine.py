@@ -1,7 +1,9 @@
 """The engine's own interface, as a frontend uses it."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from queue import SimpleQueue
 
 import pytest
@@ -51,6 +53,19 @@ def test_a_stream_runs_no_further_ahead_than_its_limit(engine):
     assert events.empty()
     engine.acknowledge("1", 300)
     assert [type(events.get(timeout=60)) for _ in range(11)] == [Part] * 10 + [Done]
+
+
+def test_an_answered_request_is_freed_without_a_garbage_collection(engine):
+    events, call = SimpleQueue(), Call("1", "counts", body=b"1")
+    request = weakref.ref(call.request)
+    gc.disable()
+    try:
+        engine.submit([call], events.put)
+        assert events.get(timeout=60).answer.status == 200
+        del call
+        eventually(lambda: request() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_cancelled_call_that_waits_never_runs_and_is_counted(engine):

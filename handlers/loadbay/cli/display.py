@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from loadbay.api.report import STATES
 from loadbay.cli.programs import ToolError
 from loadbay.failures import Failure
 from loadbay.failures.wording import human_bytes, printable
@@ -17,6 +18,7 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 _COLOURS = {"ready": "green", "loading": "yellow", "degraded": "yellow", "failed": "red"}
+_MOST_ROWS = 100  # A row takes a millisecond to draw, for which a starting server answers no one.
 
 
 @contextmanager
@@ -42,9 +44,14 @@ def show_report(title: str, report: dict[str, Any]) -> None:
         table = Table("model", "state", "task", "device", "size", "load", "note", box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
-        for name, model in report["models"].items():
+        rows = list(report["models"].items())
+        if len(rows) > _MOST_ROWS:
+            rows.sort(key=lambda row: STATES.index(row[1]["state"]), reverse=True)
+        for name, model in rows[:_MOST_ROWS]:
             table.add_row(Text(printable(name)), state(model["state"]), *map(Text, _facts(model)))
         out.print(table, soft_wrap=False)
+        if rows[_MOST_ROWS:]:
+            out.print(f"and {len(rows) - _MOST_ROWS:,} more, which `loadbay status --json` lists")
     out.print()
     for owner in (report, *report["models"].values()):
         show_failures(map(Failure.from_dict, owner.get("failures", [])))
@@ -68,6 +75,6 @@ def _facts(model: dict[str, Any]) -> Iterator[str]:
 def show_changes(report: dict[str, Any], shown: dict[str, str]) -> None:
     """Print each model's state that differs from the one in `shown`, and note it there."""
     for name, model in report["models"].items():
-        if shown.get(name) != model["state"]:
+        if shown.get(name, "idle") != model["state"]:
             shown[name] = model["state"]
             out.print(Text.assemble("  ", printable(name), ": ", state(model["state"])))

@@ -50,6 +50,8 @@ class Document:
     url: str | None = field(default=None, repr=False)
     """For a remote repository's config: what its paths are relative to."""
     own_deployment: Deployment = field(default=Deployment(), repr=False)
+    text: str = field(default="", repr=False)
+    """What it was parsed from."""
     _keys: dict[int, dict[str, tuple[yaml.Node, yaml.Node]]] = field(default_factory=dict, repr=False)
 
     @property

@@ -75,6 +75,7 @@ def parse_document(path: Path, text: str) -> Document:
         refused=tuple(refused),
         pasted=pasted,
         unclear_options=unclear,
+        text=text,
     )
 
 

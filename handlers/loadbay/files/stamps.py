@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeVar
 
 Fact = TypeVar("Fact")
 
-_MOST_FILES = 2048
+# The checks go through all files several times, so a cache that cannot hold them all never helps.
+_MOST_FILES = 1 << 16
 # File times are coarse: a file this young could change again and keep its stamp.
 _SETTLED_NS = 10**9
 
@@ -44,14 +45,20 @@ def until_changed(read: Callable[[Path], Fact]) -> Callable[[Path], Fact]:
     """Cache a reader of small facts. What it raises is not kept."""
 
     @lru_cache(_MOST_FILES)
-    def remembered(path: Path, _: Stamp) -> Fact:
-        return read(path)
+    def last_read(_: Path) -> list[tuple[Stamp, Fact]]:
+        return []
 
     @wraps(read)
     def reader(path: Path) -> Fact:
         now = stamp(path)
         if now is None or time.time_ns() - now.changed < _SETTLED_NS:
             return read(path)
-        return remembered(path, now)
+        last = last_read(path)
+        for then, fact in last:
+            if then == now:
+                return fact
+        fact = read(path)
+        last[:] = [(now, fact)]
+        return fact
 
     return reader

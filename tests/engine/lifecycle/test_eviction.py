@@ -220,3 +220,31 @@ def test_a_model_that_has_loaded_but_is_not_published_yet_can_still_make_room(ar
     manager.load(["m1"])
     is_publishing.wait(30)
     assert client.post("m2", json=ONE).status_code == 200
+
+
+def test_evicting_torchscript_needs_no_garbage_collection(archive):
+    client = zoo(archive, 1)
+    ask(client, "m1")
+    with patch("gc.collect") as collect:
+        assert ask(client, "m2") == [2]
+    collect.assert_not_called()
+    assert str(archive.folder / "m1.pt") not in Path("/proc/self/maps").read_text()
+
+
+def test_a_class_that_refers_to_itself_is_unmapped_by_its_eviction(archive):
+    archive.classes("""
+        class Loop(Model):
+            def preprocess(self, request):
+                self.itself = self
+                return super().preprocess(request)
+    """)
+    for n in (1, 2):
+        archive.scaler(f"m{n}.pt", n)
+    models = ", ".join(f"m{n}: {{path: m{n}.pt, load: lazy, class: 'mine:Loop'}}" for n in (1, 2))
+    room = max(file.stat().st_size for file in archive.folder.glob("*.pt"))  # a class's estimate
+    archive.config(f"loadbay: {{memory_budget: {room}}}\nmodels: {{{models}}}")
+    client, file = archive.client(), str(archive.folder / "m1.pt")
+    ask(client, "m1")
+    assert file in Path("/proc/self/maps").read_text()
+    ask(client, "m2")
+    assert file not in Path("/proc/self/maps").read_text()

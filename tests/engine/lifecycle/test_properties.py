@@ -51,7 +51,7 @@ def test_no_class_is_entered_twice_no_lease_sees_a_closed_model_and_nothing_dead
     monkeypatch.setattr(load_queue, "SLOW_SECONDS", 0.01)
     monkeypatch.setattr(load_queue, "FURTHER_SECONDS", 0.005)
     monkeypatch.setattr(
-        "loadbay.engine.lifecycle.store.reclaim", lambda: None
+        "loadbay.engine.lifecycle.store.reclaim", lambda **_: None
     )  # Collections would take most of the time.
     monkeypatch.setattr("loadbay.engine.lifecycle.manager.reclaim", lambda: None)
     monkeypatch.setattr(Loaded, "close", lambda loaded: setattr(loaded.model, "is_closed", True))

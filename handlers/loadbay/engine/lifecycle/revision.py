@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
+
+import torch
 
 from loadbay.engine.lifecycle.isolation_policy import may_be_isolated
 
@@ -43,6 +46,8 @@ class Revision:
         self.may_be_isolated = may_be_isolated(self.spec)
         self.facts = {"revision": id_, **loaded.facts(), "estimated_bytes": estimate.bytes, **measured}
         self.warnings = (*warnings, *loaded.warnings)
+        module = None if self.is_isolated or self.spec.runs_users_code else loaded.model.module
+        self._script_module = weakref.ref(module) if isinstance(module, torch.jit.ScriptModule) else None
         self.downloads = ExitStack()
         """Keeps its remote files in the cache."""
         self._own_files = files
@@ -68,6 +73,11 @@ class Revision:
     def is_stuck(self) -> bool:
         """No replica can take a call any more."""
         return not self.replicas.running
+
+    @property
+    def may_leave_garbage(self) -> bool:
+        """Once it is closed. Only plain TorchScript is known to keep no weights in reference cycles."""
+        return not self._script_module or self._script_module() is not None
 
     def was_overwritten(self) -> bool:
         """Whether a file that it or its peers have mapped was written in place."""

@@ -416,7 +416,7 @@ class ModelStore(Mapping[str, Slot]):
                     revision.close()
                 except Exception as error:
                     log.error("loadbay: %s failed to close%s", revision.spec.name, traceback_text(error))
-            reclaim()
+            reclaim(collect=any(revision.may_leave_garbage for revision in revisions))
         with self._lock:
             for revision in revisions:
                 self._on_close(revision)

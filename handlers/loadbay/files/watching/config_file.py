@@ -41,7 +41,7 @@ class ConfigFile:
         """The last version that could be used."""
         self.problems: tuple[Failure, ...] = ()
         """Why the file cannot be used as it is now."""
-        self._text = ""
+        self._text = document.text if document and document.path == place.path else ""
         self._watch: Watch[Stamp | None] = Watch(None, lambda _: stamp(place.path))
         self._watch.is_pending = True  # It may change, or be deleted, before the first poll.
         self._remembered: Mapping[str, Any] | None = None

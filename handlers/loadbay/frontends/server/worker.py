@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
@@ -35,6 +36,9 @@ _OPENING_SECONDS = 5
 _SMALL_BYTES = 16 << 10
 _READ_BYTES = 1 << 20
 _DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
+
+_listed = lru_cache(1024)(Listed)
+"""Equal entries are one object, which a listing of thousands then pickles once."""
 
 
 class Worker:
@@ -169,7 +173,7 @@ class Worker:
         if self._listed == before:
             return []
         models = {
-            name: Listed(
+            name: _listed(
                 slot.state,
                 slot.spec.max_queue if slot.spec else None,
                 is_handler(slot),
