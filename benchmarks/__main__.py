@@ -1,4 +1,4 @@
-"""Measures loadbay against other model servers. See docs/performance.md."""
+"""Measures loadbay against other model servers. See contributing/benchmarks.md."""
 
 import argparse
 import json

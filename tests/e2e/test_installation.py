@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from loadbay.cli import app
 from tests.support.archives import Archive, failure_of
+from tests.support.own_server import serve_own
 from tests.support.torchserve import serve_archive
 
 ROOT = Path(__file__).parents[2]
@@ -97,6 +98,12 @@ def origins(server, *modules):
     return [Path(file) for file in server.post("where", json=modules).json().values()]
 
 
+def assert_served_by_both_frontends(archive, host, scratch):
+    for serve in (serve_archive, serve_own):
+        with serve(archive, scratch, env=host.env) as server:
+            assert origins(server, "loadbay") == [host.packages / "loadbay/__init__.py"]
+
+
 def test_the_wheel_and_a_vendored_archive_hold_every_file_of_the_package(repository, wheel, vendored):
     files = set(run("git", "ls-files", cwd=repository / "handlers").splitlines())
     assert {"multi_handler.py", "loadbay/py.typed"} < files
@@ -112,8 +119,7 @@ def test_from_a_wheel_the_stock_archiver_makes_a_tar_gz_that_is_served(wheel, zo
     flags = ["--model-name", "zoo", "--version", "1.0", "--handler", handler, "--archive-format", "tgz"]
     flags += ["--config-file", zoo / "model-config.yaml", "--extra-files", zoo, "--export-path", tmp_path]
     host.run("torch-model-archiver", *flags)
-    with serve_archive(tmp_path / "zoo.tar.gz", tmp_path, env=host.env) as server:
-        assert origins(server, "loadbay") == [host.packages / "loadbay/__init__.py"]
+    assert_served_by_both_frontends(tmp_path / "zoo.tar.gz", host, tmp_path)
 
 
 @pytest.mark.long
@@ -121,8 +127,7 @@ def test_from_a_git_url_pack_makes_a_folder_that_is_served(repository, zoo, tmp_
     host = Host(tmp_path / "host")
     host.run("python", "-m", "pip", "install", *OFFLINE, f"loadbay @ git+file://localhost{repository}")
     host.run("loadbay", "pack", zoo, "--format", "no-archive", "--export-path", tmp_path / "store")
-    with serve_archive(tmp_path / "store/zoo", tmp_path, env=host.env) as server:
-        assert origins(server, "loadbay") == [host.packages / "loadbay/__init__.py"]
+    assert_served_by_both_frontends(tmp_path / "store/zoo", host, tmp_path)
 
 
 def test_a_vendored_mar_brings_loadbay_and_its_compiled_packages_but_no_torch(vendored, tmp_path):
