@@ -106,11 +106,21 @@ def checked(answer: Answer) -> Answer:
     for name, value in [*answer.headers.items(), ("Content-Type", answer.media_type)]:
         if not _NAME.fullmatch(name) or _CONTROL.search(value):
             raise ValueError(f"The response header {name[:80]!r} holds a character that HTTP forbids.")
-        value.encode()  # refuses half of a surrogate pair
     if not answer.media_type.isascii() or not (answer.phrase.isascii() and answer.phrase.isprintable()):
         raise ValueError("A response's media type and reason phrase must be printable ASCII.")
-    headers = {name: value for name, value in answer.headers.items() if name.lower() not in _SET_BY_FRONTEND}
-    return replace(answer, status=int(answer.status), headers=headers)
+    headers = {
+        _as_str(name): _as_str(value)
+        for name, value in answer.headers.items()
+        if name.lower() not in _SET_BY_FRONTEND
+    }
+    return Answer(
+        answer.body, _as_str(answer.media_type), int(answer.status), headers, _as_str(answer.phrase)
+    )
+
+
+def _as_str(text: str) -> str:
+    """The frontend could not unpickle a user's subclass, such as an enum. Half a surrogate pair raises."""
+    return text.encode().decode()
 
 
 def is_status(value: object) -> bool:

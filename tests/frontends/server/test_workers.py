@@ -28,7 +28,8 @@ from tests.support.prometheus import value
 
 # A request's first line is the path of a gate. The model writes its pid beside it, and waits for the gate.
 CLASSES = """
-    import ctypes, logging, pathlib
+    import ctypes, enum, logging, pathlib
+    from loadbay import Response
 
     class Pid(Model):
         def preprocess(self, request): return request.text.partition("\\n")[0]
@@ -44,6 +45,11 @@ CLASSES = """
             while not gate.exists():
                 time.sleep(0.01)
             return str(os.getpid())
+
+    class Bulky(Gated):
+        def postprocess(self, output):
+            text = enum.Enum("Local", {"JSON": "application/json"}, type=str, module="nowhere")
+            return Response([output] * 1000, media_type=text.JSON)
 
     class Streamer(Gated):
         def one(self, gate): return gate
@@ -75,6 +81,7 @@ MODELS = """
       gated: {class: "mine:Gated", isolate: false}
       short: {class: "mine:Gated", max_queue: 2}
       gil: {class: "mine:Gated", options: {gil: true}, isolate: false}
+      bulky: {class: "mine:Bulky"}
       streamer: {class: "mine:Streamer"}
       endless: {class: "mine:Endless", options: {size: 1}}
       flood: {class: "mine:Endless", options: {size: 1048576}}
@@ -233,6 +240,19 @@ def test_a_client_that_does_not_read_slows_only_its_own_stream(server, send):
         with closing(send(server, "flood").connection.getresponse()) as second:
             assert len(second.read(2 * Limits.response_bytes)) == 2 * Limits.response_bytes
         assert stalled.gate.exists()
+
+
+def test_a_model_answers_on_while_the_frontend_reads_nothing(server, send):
+    held = [send(server, "bulky") for _ in range(100)]
+    wait_for_depth(server, "bulky", len(held))
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        for one in held:
+            one.gate.touch()
+        pids = [one.pid() for one in held]
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert [one.answer() for one in held] == [(200, [str(pid)] * 1000) for pid in pids]
 
 
 def test_a_death_fails_what_was_running_and_the_next_worker_answers_what_waited(server, send):

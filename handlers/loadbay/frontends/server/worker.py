@@ -3,6 +3,7 @@
 import logging
 import mmap
 import os
+import select
 import socket
 import threading
 import time
@@ -33,7 +34,8 @@ from loadbay.models.ranks.rank_group import RankGroup
 
 _LISTING_SECONDS = 0.2
 _OPENING_SECONDS = 5
-_SMALL_BYTES = 16 << 10
+# A writable socket has room for twice this, so a model's thread never waits for the frontend.
+_DIRECT_BYTES, _BYTES_AROUND_A_BODY = 32 << 10, 512
 _READ_BYTES = 1 << 20
 _DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
 
@@ -49,7 +51,11 @@ class Worker:
         self._running = memoryview(mmap.mmap(running, messages.RUNNING_BYTES)).cast("d")
         self._slots: dict[str, int] = {}
         self._outbox: SimpleQueue[Any] = SimpleQueue()
-        self._small_answers: list[Done] = []
+        self._answers: list[Done] = []
+        """Those that need not keep their place in the outbox."""
+        self._writable = select.poll()
+        self._writable.register(connection, select.POLLOUT)
+        self._is_retiring = False
         self._streams: set[str] = set()
         self._writing = threading.Lock()
         self._listed: object = None
@@ -125,28 +131,29 @@ class Worker:
             self._outbox.put(event)
             return
         self._slots.pop(event.id, None)
-        if event.id in self._streams or len(event.answer.body) > _SMALL_BYTES:
+        if event.id in self._streams or self._is_retiring:
             self._streams.discard(event.id)
             self._outbox.put(event)
             return
-        self._small_answers.append(event)
-        burst.at_end(self._send_small_answers)
+        self._answers.append(event)
+        burst.at_end(self._send_answers)
 
-    def _send_small_answers(self) -> None:
-        """From this thread, since waking the writing thread costs more than a tiny model's batch."""
-        if self._writing.locked():
-            self._outbox.put(None)
-        else:
-            with suppress(OSError):
-                self._send([])
+    def _send_answers(self) -> None:
+        """From this thread if that cannot block, since waking the writing thread costs as much as a batch."""
+        if not self._writing.locked():
+            with self._writing, suppress(OSError):
+                size = sum(len(one.answer.body) + _BYTES_AROUND_A_BODY for one in self._answers)
+                if size <= _DIRECT_BYTES and self._writable.poll(0):
+                    self._send([])
+                    return
+        self._outbox.put(None)
 
     def _send(self, ready: list[Any]) -> None:
-        """A timeout may interrupt this, so a small answer is forgotten only once it has gone."""
-        with self._writing:
-            small = self._small_answers[:]
-            if whole := [one for one in ready if one is not None] + small:
-                self._connection.sendall(frame(whole))
-            del self._small_answers[: len(small)]
+        """The caller holds `_writing`. A timeout may interrupt it, so an answer stays until it has gone."""
+        answers = self._answers[:]
+        if whole := [one for one in ready if one is not None] + answers:
+            self._connection.sendall(frame(whole))
+        del self._answers[: len(answers)]
 
     def _write(self) -> None:
         """Whatever is ready goes in one frame."""
@@ -165,7 +172,8 @@ class Worker:
                 if any(isinstance(one, messages.Applied) for one in ready):
                     self._listed = None
                     ready += self._new_listing()
-                self._send(ready)
+                with self._writing:
+                    self._send(ready)
 
     def _new_listing(self) -> list[Listing]:
         engine, before = self._engine, self._listed
@@ -184,6 +192,7 @@ class Worker:
         return [Listing(models, engine.settings.default, engine.settings.ui)]
 
     def _retire(self) -> None:
+        self._is_retiring = True  # The frontend must know of it before a client can try again.
         self._outbox.put(messages.Retiring())
         threading.Thread(target=self._exit, args=[1, _DRAIN_SECONDS], name="loadbay-exit").start()
 
