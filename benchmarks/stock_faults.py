@@ -1,4 +1,4 @@
-"""Registers each fault of the matrix under a plain handler, for the comparison in docs/survival.md."""
+"""Registers each fault of the matrix under a plain handler, for the comparison in contributing/testing.md."""
 
 import subprocess
 import sys
