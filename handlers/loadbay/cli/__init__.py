@@ -1,12 +1,9 @@
 """The `loadbay` command. Each subcommand is a module, and none imports torch."""
 
-from loadbay.host.start_up import without_collections
+import typer
 
-with without_collections():
-    import typer
-
-    from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
-    from loadbay.cli.torchserve_flags import ServeCommand
+from loadbay.cli import check, compare, explain, handler_path, init, pack, serve, status
+from loadbay.cli.torchserve_flags import ServeCommand
 
 app = typer.Typer(
     help="Many models in one worker, where a broken model fails alone.",

@@ -11,6 +11,7 @@ from loadbay.cli.display import err, exit_on_error, show_failures
 from loadbay.cli.ports import DEFAULT_PORT, LOOPBACK
 from loadbay.cli.programs import ToolError
 from loadbay.failures import LoadError
+from loadbay.host.start_up import without_collections
 
 _MIB = 1 << 20
 _OWN_SERVER = "Options of loadbay's own server"
@@ -68,10 +69,11 @@ def serve(
             serve_under_torchserve(path.resolve(), port, metrics_config)
             return
 
-        from loadbay.cli.own_server import serve_own
-        from loadbay.frontends.server.keys import Keys
-        from loadbay.frontends.server.limits import Limits
-        from loadbay.frontends.server.server import Tls
+        with without_collections():
+            from loadbay.cli.own_server import serve_own
+            from loadbay.frontends.server.keys import Keys
+            from loadbay.frontends.server.limits import Limits
+            from loadbay.frontends.server.server import Tls
 
         if bool(tls_cert) != bool(tls_key):
             raise ToolError("TLS needs both --tls-cert and --tls-key.")
