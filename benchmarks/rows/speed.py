@@ -15,7 +15,7 @@ from benchmarks.results import Result
 RATE, P99 = "requests a second", "p99 (ms)"
 # The best found with --set, on two cores.
 TINY = {
-    "loadbay": Settings(batch=8),
+    "loadbay": Settings(workers=2, batch=4),
     "loadbay-server": replace(OWN_SERVER, batch=4),
     "stock": Settings(batch=8),
     "litserve": Settings(batch=8),
@@ -26,13 +26,13 @@ TINY = {
 }
 MIXED = {
     "loadbay": Settings(workers=2, batch=4),
-    "loadbay-server": replace(OWN_SERVER, workers=2, threads=1),
+    "loadbay-server": replace(OWN_SERVER, threads=1, replicas=2),
     "stock": Settings(workers=2),
     "litserve": Settings(workers=2),
     "mlserver": Settings(workers=2, batch=8),
     "ray": Settings(workers=2, model_threads=True),
     "triton": Settings(workers=2),
-    "mosec": Settings(workers=2),
+    "mosec": Settings(workers=2, batch=4),
 }
 
 
