@@ -124,25 +124,26 @@ def under_budget(
 
 def scaling(few: int = 1000, many: int = 10_000, own_server: bool = False) -> dict[str, float]:
     """Tiny lazy models under a budget for 10. Each figure comes for both counts, with their ratio."""
-    small, large = _at(few, own_server), _at(many, own_server)
+    with _zoo(few, 8, 10, own_server) as small, _zoo(many, 8, 10, own_server) as large:
+        zoos = {few: small, many: large}
+        measured = {
+            "start_s": {count: zoo.start_seconds for count, zoo in zoos.items()},
+            "worker_mib": {count: zoo.worker.memory_full_info().uss / MIB for count, zoo in zoos.items()},
+            "cold_median_ms": _median_ms(zoos, random.Random(0).sample(range(2, few + 1), min(few - 1, 90))),
+        }
+        _median_ms(zoos, [1] * 500)  # The JVM compiles meanwhile.
+        measured["warm_median_ms"] = _median_ms(zoos, [1] * 500)
     figures = {}
-    for key in small:
-        ratio = round(large[key] / small[key], 2)
-        figures |= {f"{key}_{few}": small[key], f"{key}_{many}": large[key], f"{key}_ratio": ratio}
+    for key, by_count in measured.items():
+        figures |= {f"{key}_{count}": round(value, 2) for count, value in by_count.items()}
+        figures[f"{key}_ratio"] = round(by_count[many] / by_count[few], 2)
     return figures
 
 
-def _at(count: int, own_server: bool) -> dict[str, float]:
-    with _zoo(count, width=8, room=10, own_server=own_server) as zoo:
-        memory = zoo.worker.memory_full_info().uss
-        cold = [zoo.ask(n) for n in random.Random(0).sample(range(2, count + 1), min(count - 1, 90))]
-        warm = [zoo.ask(1) for _ in range(1000)][500:]  # The JVM compiles during the first half.
-    return {
-        "start_s": zoo.start_seconds,
-        "worker_mib": round(memory / MIB, 1),
-        "warm_median_ms": round(statistics.median(warm), 2),
-        "cold_median_ms": round(statistics.median(cold), 1),
-    }
+def _median_ms(zoos: dict[int, _Zoo], models: list[int]) -> dict[int, float]:
+    """The servers take turns, so that the machine's changing speed favours neither."""
+    turns = [{count: zoo.ask(n) for count, zoo in zoos.items()} for n in models]
+    return {count: statistics.median(turn[count] for turn in turns) for count in zoos}
 
 
 def eager(count: int = 10_000, part: int = 500) -> dict[str, float]:
