@@ -36,7 +36,7 @@ _LISTING_SECONDS = 0.2
 _OPENING_SECONDS = 5
 # A writable socket has room for twice this, so a model's thread never waits for the frontend.
 _DIRECT_BYTES, _BYTES_AROUND_A_BODY = 32 << 10, 512
-_READ_BYTES = 1 << 20
+_READ_BYTES, _LONG_READ_SECONDS = 1 << 20, 0.005
 _DRAIN_SECONDS, _CLOSE_SECONDS = 5, 2
 
 _listed = lru_cache(1024)(Listed)
@@ -90,8 +90,14 @@ class Worker:
         self._exit(0, drain_seconds=0)
 
     def _receive(self, chunk: memoryview) -> int:
+        began = time.monotonic()
         try:
-            return self._connection.recv_into(chunk)
+            size = self._connection.recv_into(chunk)
+            # A model may have held the GIL since those bytes came, and more may have come meanwhile.
+            if 0 < size < len(chunk) and time.monotonic() - began > _LONG_READ_SECONDS:
+                with suppress(BlockingIOError):
+                    size += self._connection.recv_into(chunk[size:], 0, socket.MSG_DONTWAIT)
+            return size
         except OSError:
             return 0
 

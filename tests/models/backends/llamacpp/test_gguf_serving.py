@@ -189,7 +189,8 @@ def test_what_llama_cpp_cannot_honour_is_refused_by_name(client, asked):
 
 def test_generations_that_share_a_small_cache_wait_for_room(archive, source, file):
     archive.config(f"batchSize: 8\nmodels: {{m: {{path: {file}, cache_tokens: 256}}}}")
-    client, prompts = archive.client(), [f"{count} {'x' * 70}" for count in range(8)]
+    # Each next token of these leads by 0.14 or more. With a 16-bit cache, a near tie depends on the batch.
+    client, prompts = archive.client(), [f"{count} {'x' * 70}" for count in (4, 7, 9, 12, 15, 19, 20, 21)]
     assert (entry_of(client, "m")["max_sequences"], entry_of(client, "m")["cache_tokens"]) == (8, 256)
     choices = complete(client, "m", prompt=prompts, max_tokens=6).json()["choices"]
     assert [one["text"] for one in choices] == [greedy(source, prompt, 6) for prompt in prompts]
