@@ -96,7 +96,7 @@ def _name_of(process):
 
 @both
 def test_greedy_text_is_that_of_transformers(client, source, model):
-    prompts = [f"Prompt {'x' * count}" for count in range(7)]  # more than run at once
+    prompts = [f"Prompt {'x' * count}" for count in (0, 3, 6, 7, 10, 11, 12)]  # no near ties; 3 run at once
     choices = complete(client, model, prompt=prompts).json()["choices"]
     assert [one["text"] for one in choices] == [greedy(source, prompt, 8) for prompt in prompts]
     assert client.post(model, "Hi there").text == greedy(source, "Hi there", 8)
