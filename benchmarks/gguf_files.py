@@ -24,11 +24,7 @@ def write_gguf(folder: Path, file: Path, kind="F32", *, family="llama", change=N
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(file, family, **splitting)
     writer.add_file_type(_FILE_TYPES[kind])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads["q_proj"])
+    add_sizes(writer, config)
     writer.add_head_count_kv(heads["k_proj"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
@@ -44,11 +40,24 @@ def write_gguf(folder: Path, file: Path, kind="F32", *, family="llama", change=N
         writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=stored)
     if change:
         change(writer)
+    write_and_close(writer)
+    return file
+
+
+def add_sizes(writer: gguf.GGUFWriter, config: dict) -> None:
+    """Those that every family has in its config.json."""
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+
+
+def write_and_close(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return file
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:

@@ -14,7 +14,7 @@ pytest.importorskip("xllamacpp")
 
 import gguf
 
-from benchmarks.gguf_files import cached_gguf, write_gguf
+from benchmarks.gguf_files import add_sizes, cached_gguf, write_and_close, write_gguf
 from benchmarks.workloads import chat
 
 __all__ = ["ascii_model", "bare_server_texts", "gguf", "smol", "write_bert", "write_gguf"]
@@ -50,11 +50,7 @@ def write_bert(folder: Path, file: Path, *, token_types: int = 2) -> Path:
         load_file(folder / "model.safetensors"),
     )
     writer = gguf.GGUFWriter(file, "bert")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    add_sizes(writer, config)
     writer.add_layer_norm_eps(config["layer_norm_eps"])
     writer.add_causal_attention(False)
     if "classifier.weight" not in weights:
@@ -87,10 +83,7 @@ def write_bert(folder: Path, file: Path, *, token_types: int = 2) -> Path:
         if layer in heads or not (layer.startswith("pooler") or kind == "position_ids"):
             data = weight[:token_types] if "token_type" in layer else weight
             writer.add_tensor(f"{heads.get(layer) or names.get_name(layer)}.{kind}", data.float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_and_close(writer)
     return file
 
 
